@@ -1,0 +1,261 @@
+"""Asymptotic CLs and p0 (Cowan, Cranmer, Gross and Vitells, arXiv:1007.1727).
+
+Tail probabilities are kept as logarithms, so that none underflows.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+from torch.special import erfcx, log_ndtr
+
+from histforge.inference.fitter import Fitter, twice_difference
+from histforge.inference.hypothesis import (
+    Asimov,
+    Expectation,
+    Hypothesis,
+    asimov_data,
+    check_choice,
+    check_strength,
+)
+from histforge.model import Model
+from histforge.result import (
+    SIGMA_LABELS,
+    Result,
+    Table,
+    plain,
+    probability_text,
+    second_minimum_note,
+)
+
+SIGMAS = (-2.0, -1.0, 0.0, 1.0, 2.0)
+UpperStatistic = Literal["qtilde", "q"]
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class CLs(Result):
+    """The test of one signal strength.
+
+    Attributes:
+        log_expected: The natural logarithms of CLs at −2, −1, 0, +1 and +2σ of the background.
+        best: The best-fit POI within the statistic's range.
+        second_minimum: The parameters in which a fit found more than one minimum.
+    """
+
+    poi: str
+    mu: float
+    log_observed: float
+    log_expected: tuple[float, ...]
+    clsb: float
+    clb: float
+    q: float
+    q_asimov: float
+    best: float
+    second_minimum: tuple[str, ...] = ()
+    notes: tuple[str, ...] = ()
+
+    @property
+    def observed(self) -> float:
+        """The observed CLs."""
+        return math.exp(self.log_observed)
+
+    @property
+    def expected(self) -> tuple[float, ...]:
+        """The expected CLs at −2, −1, 0, +1 and +2σ."""
+        return tuple(map(math.exp, self.log_expected))
+
+    def to_dict(self) -> dict[str, Any]:
+        return plain(
+            {
+                "poi": self.poi,
+                "mu": self.mu,
+                "CLs_obs": self.observed,
+                "CLs_exp": self.expected,
+                "log_CLs_obs": self.log_observed,
+                "log_CLs_exp": self.log_expected,
+                "CLsb": self.clsb,
+                "CLb": self.clb,
+                "q": self.q,
+                "q_asimov": self.q_asimov,
+                "mu_hat": self.best,
+                "second_minimum": self.second_minimum,
+                "notes": self.notes,
+            }
+        )
+
+    def table(self) -> Table:
+        labels = ["observed", *(f"expected {label}" for label in SIGMA_LABELS)]
+        values = map(probability_text, (self.log_observed, *self.log_expected))
+        notes = second_minimum_note(self.second_minimum) + self.notes
+        rows = list(zip(labels, values, strict=True))
+        return Table(f"CLs at {self.poi} = {self.mu:g}", ("", "CLs"), rows, notes)
+
+    def __repr__(self) -> str:
+        observed, median = (probability_text(x, 4) for x in (self.log_observed, self.log_expected[2]))
+        return f"<CLs {observed} at {self.poi} = {self.mu:g}, median expected {median}>"
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class Discovery(Result):
+    """The test of the background-only hypothesis.
+
+    Attributes:
+        expected_z: The median significance if the signal is there at the strength `mu`.
+    """
+
+    poi: str
+    mu: float
+    z: float
+    log_p0: float
+    expected_z: float
+    log_expected_p0: float
+    best: float
+    second_minimum: tuple[str, ...] = ()
+    notes: tuple[str, ...] = ()
+
+    @property
+    def p0(self) -> float:
+        """The observed p-value."""
+        return math.exp(self.log_p0)
+
+    @property
+    def expected_p0(self) -> float:
+        """The median p-value if the signal is there."""
+        return math.exp(self.log_expected_p0)
+
+    def to_dict(self) -> dict[str, Any]:
+        return plain(
+            {
+                "poi": self.poi,
+                "mu": self.mu,
+                "p0": self.p0,
+                "Z": self.z,
+                "log_p0": self.log_p0,
+                "p0_exp": self.expected_p0,
+                "Z_exp": self.expected_z,
+                "log_p0_exp": self.log_expected_p0,
+                "mu_hat": self.best,
+                "second_minimum": self.second_minimum,
+                "notes": self.notes,
+            }
+        )
+
+    def table(self) -> Table:
+        label = f"expected at {self.poi} = {self.mu:g}"
+        rows = [
+            ("observed", probability_text(self.log_p0), self.z),
+            (label, probability_text(self.log_expected_p0), self.expected_z),
+        ]
+        notes = second_minimum_note(self.second_minimum) + self.notes
+        return Table("Test of the background-only hypothesis", ("", "p0", "Z"), rows, notes)
+
+    def __repr__(self) -> str:
+        observed = f"p0 = {probability_text(self.log_p0, 3)}, Z = {self.z:.3f}"
+        return f"<Discovery {observed}, expected Z = {self.expected_z:.3f}>"
+
+
+def log_tails(q: Tensor, q_asimov: Tensor, statistic: str) -> tuple[Tensor, Tensor]:
+    """Return ln CLs and ln CLb (eqs. 57 and 65 of the paper)."""
+    root, width = q.sqrt(), q_asimov.sqrt()
+    log_clb = log_ndtr(width - root)
+    log_cls = log_ndtr(-root) - log_clb
+    if statistic == "qtilde":
+        # Both tails can be far out here; their exponents differ by exactly q/2.
+        scale = 2 * math.sqrt(2) * width.clamp(min=1e-100)
+        near, far = (q - q_asimov).clamp(min=0) / scale, (q + q_asimov) / scale
+        deficit = q > q_asimov
+        log_cls = ((erfcx(far) / erfcx(near)).log() - q / 2).where(deficit, log_cls)
+        log_clb = log_ndtr(-math.sqrt(2) * near).where(deficit, log_clb)
+    return log_cls.clamp(max=0), log_clb
+
+
+def cls_results(hypothesis: Hypothesis) -> list[CLs]:
+    """Return each member's CLs. Those of members with a failure mean nothing."""
+    fitter, mu = hypothesis.fitter, hypothesis.mu or 0.0
+    model, q, q_asimov = fitter.model, hypothesis.q, hypothesis.q_asimov
+    log_cls, log_clb = log_tails(q, q_asimov, hypothesis.statistic)
+    sigmas = model.tensor(SIGMAS)
+    band = log_ndtr(sigmas - q_asimov.sqrt().unsqueeze(1)) - log_ndtr(sigmas)
+    notes = model.notes(hypothesis.background.point, model.observed, torch.full_like(q, mu))
+    columns = [log_cls, (log_cls + log_clb).exp(), log_clb.exp(), q, q_asimov, hypothesis.best]
+    return [
+        CLs(
+            poi=model.poi or "",
+            mu=mu,
+            log_observed=row[0],
+            log_expected=tuple(row[6:]),
+            clsb=row[1],
+            clb=row[2],
+            q=row[3],
+            q_asimov=row[4],
+            best=row[5],
+            second_minimum=fitter.second_minimum(member),
+            notes=notes[member],
+        )
+        for member, row in enumerate(torch.cat([torch.stack(columns, 1), band], 1).tolist())
+    ]
+
+
+def asymptotic_cls(
+    model: Model,
+    mu: float = 1.0,
+    *,
+    statistic: UpperStatistic = "qtilde",
+    expected: Expectation = "postfit",
+    global_search: bool = True,
+) -> CLs:
+    """Return CLs at one value of the POI, with its expected band."""
+    check_choice(statistic, UpperStatistic, "a statistic for upper limits")
+    check_choice(expected, Expectation, "a kind of expectation")
+    check_strength(mu)
+    with model.running():
+        fitter = Fitter(model, global_search)
+        (result,) = cls_results(Hypothesis(fitter, mu, statistic, with_asimov=True))
+        fitter.raise_failure()
+    if expected == "prefit":
+        blind = model.with_data(asimov_data(model, 0.0, expected="prefit"))
+        band = asymptotic_cls(blind, mu, statistic=statistic, global_search=global_search)
+        return replace(result, log_expected=band.log_expected)
+    return result
+
+
+def asymptotic_discovery(
+    model: Model, mu: float = 1.0, *, expected: Expectation = "postfit", global_search: bool = True
+) -> Discovery:
+    """Return p0 and Z = √q0, observed and as expected for a signal of strength `mu`."""
+    check_choice(expected, Expectation, "a kind of expectation")
+    check_strength(mu)
+    with model.running():
+        fitter = Fitter(model, global_search)
+        hypothesis = Hypothesis(fitter, mu, "q0")
+        point = hypothesis.tested.point
+        if expected == "prefit":
+            point = model.init.clone()
+            point[:, hypothesis.column] = mu
+        asimov = Asimov(fitter, point)
+        fits = asimov.fits.fixing(hypothesis.column, 0.0)
+        null = fitter.run(fits)
+        possible = ~null.value.isnan() & asimov.value.isfinite()
+        fitter.require(fits, null, "the fit to Asimov data", possible)
+        fitter.raise_failure()
+        z = torch.cat([hypothesis.q0, twice_difference(null.value, asimov.value)]).sqrt()
+        strength = hypothesis.best.where(hypothesis.best > 0, mu)
+        (notes,) = model.notes(hypothesis.background.point, model.observed, strength)
+        if hypothesis.background.value.isinf().any():
+            cause = model.diagnose(hypothesis.background.point, model.observed)
+            notes = (f"The background alone cannot give these data: {cause}.", *notes)
+        return Discovery(
+            poi=model.poi or "",
+            mu=mu,
+            z=float(z[0]),
+            log_p0=float(log_ndtr(-z[0])),
+            expected_z=float(z[1]),
+            log_expected_p0=float(log_ndtr(-z[1])),
+            best=float(hypothesis.best[0]),
+            second_minimum=fitter.second_minimum(),
+            notes=notes,
+        )

@@ -1,0 +1,7 @@
+"""Likelihoods as tensors: the protocol that inference sees, and the binned model."""
+
+from histforge.model.base import Model
+from histforge.model.binned import BinnedModel
+from histforge.model.compile import compile_specs
+
+__all__ = ["BinnedModel", "Model", "compile_specs"]

@@ -1,0 +1,265 @@
+"""The binned likelihood: Poisson counts in bins, and constraints on parameters."""
+
+from __future__ import annotations
+
+import copy
+import math
+from bisect import bisect_right
+from collections.abc import Mapping, Sequence
+from typing import Any, Self
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from histforge.errors import InputError, Problem
+from histforge.model.base import Model
+from histforge.model.blocks import BlockBuilder
+from histforge.model.expansion import BinnedExpansion
+from histforge.model.layout import lay_out
+from histforge.model.morph import Morphing
+from histforge.model.rates import Cells
+from histforge.model.screen import GRID
+from histforge.model.terms import (
+    NO_RATE,
+    Columns,
+    Constraints,
+    poisson_half_deviance,
+    poisson_saturated,
+)
+from histforge.solver import Penalty
+from histforge.spec import Gaussian, Poisson, Spec
+
+# Tensor entries per chunk of fits: on a CPU what stays in cache, on a GPU what fills it.
+_CHUNK_ENTRIES = {"cpu": 2**18, "cuda": 2**26}
+# The furthest that an α moves in one step.
+_REACH = 1.5
+FEW_EVENTS = 3.0
+
+
+class BinnedModel(Model):
+    """A compiled Spec. Its data are the counts of all bins, then the auxiliary measurements.
+
+    Attributes:
+        channels: The bins of each channel, as a slice of the data.
+        shared: How many parameters come before the local ones, which act on one bin each.
+    """
+
+    def __init__(self, specs: Sequence[Spec], device: str | torch.device, threads: int) -> None:
+        layout = lay_out(specs)
+        rows = [layout.parameters(spec, member) for member, spec in enumerate(specs)]
+        # Columns that a member does not use hold 1 and measure 1.
+        poisson, gaussian = layout.constrained(Poisson), layout.constrained(Gaussian)
+        terms = np.array(
+            [
+                [spec.constraints.get(row[column].name, (1, 1)) for column in poisson + gaussian]
+                for spec, row in zip(specs, rows, strict=True)
+            ],
+            dtype=float,
+        ).reshape(len(specs), -1, 2)
+        counts = [[n for channel in spec.channels for n in channel.observed] for spec in specs]
+        observed = np.concatenate([np.array(counts, dtype=float), terms[..., 0]], 1)
+        super().__init__(rows[0], observed, specs[0].poi, device, threads)
+        self._set_ranges(rows)
+        self.spec = specs[0]
+        self._poi_problem = self.spec.poi_problem()
+        self._member_names = [tuple(parameter.name for parameter in row) for row in rows]
+        self.bins, self.shared = layout.edges[-1], layout.shared
+        self.channels = {
+            channel.name: slice(*layout.edges[index : index + 2])
+            for index, channel in enumerate(self.spec.channels)
+        }
+        self.constraints = Constraints(
+            poisson=Columns.of(poisson, self.device),
+            scale=self.tensor(terms[:, : len(poisson), 1].copy()),
+            gaussian=Columns.of(gaussian, self.device),
+            precision=self.tensor(terms[:, len(poisson) :, 1] ** -2.0),
+        )
+        self.blocks = tuple(
+            BlockBuilder(members, positions, layout.edges, self.shared, self.device).build()
+            for members, positions in (
+                ([layout.common], layout.positions[:1]),
+                (layout.own, layout.positions),
+            )
+            if any(map(any, members))
+        )
+        local_bin = [column.bin for column in layout.columns[self.shared :]]
+        self.local_bin = torch.tensor(local_bin, dtype=torch.long, device=self.device)
+        self.local_rank = torch.tensor(_ranks(local_bin), dtype=torch.long, device=self.device)
+        alphas = layout.interpolating()
+        self.reach = self.tensor([[_REACH if alpha else math.inf for alpha in alphas]])
+        self.grid = self.tensor(GRID) if any(alphas) else None
+        self.kinks = self._find_kinks()
+        slots = sum(block.slots for block in self.blocks)
+        entries = (self.bins + slots * len(self.channels)) * sum(alphas)
+        entries += self.bins * (self.shared + 4 * slots) + 4 * len(self.names)
+        self.chunk = max(1, _CHUNK_ENTRIES[self.device.type] // entries)
+
+    def __repr__(self) -> str:
+        sizes = f"{len(self.channels)} channels, {self.bins} bins, {len(self.names)} parameters"
+        return f"<BinnedModel: {sizes}, POI {self.poi!r}, on {self.device}>"
+
+    def rates(self, theta: Tensor) -> Tensor:
+        """Return the expected total of every bin, shape (*batch, bin)."""
+        flat = self._flat(theta)
+        total = torch.stack([Cells(block, flat).total for block in self.blocks]).sum(0)
+        return total.view(*theta.shape[:-1], self.bins)
+
+    def expected_yields(
+        self, values: Mapping[str, Any] | Tensor | None = None
+    ) -> dict[str, dict[str, NDArray[np.float64]]]:
+        """Return the yields by channel and sample, at the starting values or at those given.
+
+        A tensor of shape (*batch, parameter) gives yields of shape (*batch, bin).
+        """
+        theta = values if isinstance(values, Tensor) else self.vector(values)
+        rate = Cells(self.blocks[0], self._flat(theta).detach()).rate
+        cells = rate.where(rate.abs() > NO_RATE, 0.0).cpu().numpy()
+        cells = cells.reshape(*theta.shape[:-1], -1, self.bins)
+        return {
+            channel.name: {
+                sample.name: cells[..., slot, self.channels[channel.name]]
+                for slot, sample in enumerate(channel.samples)
+            }
+            for channel in self.spec.channels
+        }
+
+    def nll(self, theta: Tensor, data: Tensor | None = None) -> Tensor:
+        """Return −ln L with all its constants, shape (*batch,), for theta of (*batch, parameter)."""
+        data = self.observed[0] if data is None else data
+        counted = self.bins + len(self.constraints.poisson)
+        widths = (2 * math.pi / self.constraints.precision).log().sum(-1).squeeze(0) / 2
+        saturated = poisson_saturated(data[..., :counted]).sum(-1) + widths
+        return self.half_deviance(theta, data) + saturated
+
+    def half_deviance(self, theta: Tensor, data: Tensor) -> Tensor:
+        means = self._means(theta)
+        counted = self.bins + len(self.constraints.poisson)
+        poisson = poisson_half_deviance(means[..., :counted], data[..., :counted]).sum(-1)
+        offset = means[..., counted:] - data[..., counted:]
+        return poisson + (offset * offset * self.constraints.precision.squeeze(0)).sum(-1) / 2
+
+    def expected_data(self, theta: Tensor) -> Tensor:
+        flat = self._flat(theta)
+        means = self._means(flat)
+        if (means[:, : self.bins] < 1e-2).any():
+            # A fit that presses a total against zero leaves it within rounding of zero.
+            with torch.no_grad():
+                scale = self.expand(flat, means.abs() + 1).slack_scale()
+            rates, auxiliary = means[:, : self.bins], means[:, self.bins :]
+            pressed = (rates < (1e-6 * scale).clamp(NO_RATE, 1e-2)) & (rates > -1e-6 * scale - 1e-20)
+            means = torch.cat([rates.masked_fill(pressed, 0.0), auxiliary], 1)
+        return means.view(*theta.shape[:-1], -1)
+
+    def sample(self, theta: Tensor, generator: np.random.Generator) -> Tensor:
+        counted = self.bins + len(self.constraints.poisson)
+        means = self._means(theta).cpu().numpy()
+        sigma = self.constraints.precision.squeeze(0).rsqrt().cpu().numpy()
+        counts = generator.poisson(means[..., :counted].clip(0))
+        centres = means[..., counted:]
+        values = centres + sigma * generator.standard_normal(centres.shape)
+        return self.tensor(np.concatenate([counts, values], -1))
+
+    def split_data(self, data: Tensor) -> tuple[Tensor, ...]:
+        """Return the bin counts, the Poisson and the Gaussian auxiliary data."""
+        sizes = [self.bins, len(self.constraints.poisson), len(self.constraints.gaussian)]
+        return data.split_with_sizes(sizes, -1)
+
+    def with_data(self, data: Any) -> Self:
+        model = super().with_data(data)
+        if any((part < 0).any() for part in self.split_data(model.observed)[:2]):
+            raise InputError.of("the data have a negative count", "Give counts of 0 or more")
+        return model
+
+    def inequalities(self, data: Tensor) -> int:
+        return self.bins if (data[:, : self.bins] <= 0).any() else 0
+
+    def expand(
+        self, theta: Tensor, data: Tensor, penalty: Penalty | None = None, rough: bool = False
+    ) -> BinnedExpansion:
+        return BinnedExpansion(self, theta, data, penalty, rough)
+
+    def select(self, members: Tensor) -> Self:
+        if self.members == 1:
+            return self
+        view = copy.copy(self)
+        view.blocks = tuple(
+            block.select(members) if len(block.constant) > 1 else block for block in self.blocks
+        )
+        view.constraints = self.constraints.select(members)
+        return view
+
+    def names_of(self, member: int) -> tuple[str, ...]:
+        return self._member_names[member]
+
+    def poi_problem(self) -> Problem | None:
+        return self._poi_problem
+
+    def diagnose(self, theta: Tensor, data: Tensor) -> str:
+        rates, counts = self.rates(theta)[0], data[0, : self.bins]
+        impossible = (rates <= NO_RATE) & (counts > 0)
+        if not impossible.any():
+            impossible = rates < -1e-6
+        if not impossible.any():
+            return ""
+        index = int(rates.where(impossible, math.inf).argmin())
+        rate = float(rates[index])
+        expected = f"negative ({rate:.3g})" if rate < -NO_RATE else "0"
+        return f"{self.bin_name(index)}: the expected yield is {expected} and the count {counts[index]:g}"
+
+    def notes(self, theta: Tensor, data: Tensor, signal: Tensor) -> list[tuple[str, ...]]:
+        background = self.rates(theta).clamp(min=0)
+        tested = theta.clone()
+        tested[:, self.poi_index] = signal
+        change = (self.rates(tested) - background).abs()
+        # Each bin's share of the sensitivity. Together the bins that matter must have events.
+        share = change * change / (background + change / 2 + NO_RATE)
+        matters = share >= 0.1 * share.amax(1, keepdim=True)
+        events = (background * matters).sum(1).where(change.amax(1) > 1e3 * NO_RATE, math.inf)
+        return [
+            (
+                f"The bins that drive this result expect only {count:.2g} background events, so "
+                "the asymptotic formulae are doubtful. Check it with toys.",
+            )
+            if count < FEW_EVENTS
+            else ()
+            for count in events.where(events > NO_RATE, 0.0).tolist()
+        ]
+
+    def bin_name(self, index: int) -> str:
+        """Return the channel of a bin and its place there, for messages."""
+        starts = [bins.start for bins in self.channels.values()]
+        channel = bisect_right(starts, index) - 1
+        return f"channel {self.spec.channels[channel].name!r}, bin {index - starts[channel]}"
+
+    def _flat(self, theta: Tensor) -> Tensor:
+        if theta.shape[-1:] != (len(self.names),):
+            cause = f"a tensor of shape {tuple(theta.shape)} does not hold parameter values"
+            raise InputError.of(cause, f"Make its last axis {len(self.names)} long")
+        return theta.reshape(math.prod(theta.shape[:-1]), len(self.names))
+
+    def _means(self, theta: Tensor) -> Tensor:
+        flat, constraints = self._flat(theta), self.constraints
+        counts = constraints.poisson.take(flat) * constraints.scale
+        means = torch.cat([self.rates(flat), counts, constraints.gaussian.take(flat)], 1)
+        return means.view(*theta.shape[:-1], -1)
+
+    def _find_kinks(self) -> Tensor | None:
+        kinks = torch.zeros_like(self.reach, dtype=torch.bool)
+        for piece in (piece for block in self.blocks for piece in block.pieces):
+            for shifts in piece.shifts if isinstance(piece, Morphing) else ():
+                if shifts.curve.join == "kink":
+                    bent = (shifts.table[..., shifts.count :] != 0).flatten(0, 1).any(0)
+                    shifts.own(kinks).logical_or_(bent)
+        return kinks if kinks.any() else None
+
+
+def _ranks(groups: list[int]) -> list[int]:
+    """Return how many earlier entries equal each one."""
+    seen: dict[int, int] = {}
+    ranks = []
+    for group in groups:
+        ranks.append(seen.setdefault(group, 0))
+        seen[group] += 1
+    return ranks

@@ -1,0 +1,223 @@
+"""Samples to the tables of a block."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import chain, pairwise
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from histforge.errors import InputError
+from histforge.model.linear import Linear
+from histforge.model.morph import Morphing, Shifts
+from histforge.model.polynomial import LEAST_FACTOR, Groups, Polynomials, coefficients
+from histforge.model.rates import Block, Piece
+from histforge.spec import Curve, Morph, Sample, Scale
+
+MAX_TABLE_BYTES = 8 * 2**30
+# The corner at a floor is rounded over this share of the cell's variations, for Newton's sake.
+_FLOOR_SOFTNESS = 1e-4
+
+Floats = NDArray[np.float64]
+
+
+@dataclass
+class _Variations:
+    """Variations of one kind as parallel arrays, a list entry per sample.
+
+    `low` and `high` have the shape (variation, bin), with one bin for a whole-sample factor.
+    """
+
+    member: list[int] = field(default_factory=list)
+    cell: list[int] = field(default_factory=list)
+    bins: list[int] = field(default_factory=list)
+    columns: list[NDArray[np.intp]] = field(default_factory=list)
+    low: list[Floats] = field(default_factory=list)
+    high: list[Floats] = field(default_factory=list)
+
+    def __iter__(self) -> Iterator[tuple[int, slice, NDArray[np.intp], Floats, Floats]]:
+        for member, cell, bins, *rest in zip(*vars(self).values(), strict=True):
+            yield member, slice(cell, cell + bins), rest[0], rest[1], rest[2]
+
+
+class BlockBuilder:
+    """Lowers the samples of one or more members onto a common grid of cells.
+
+    Args:
+        members: By member and channel, the samples.
+        positions: By member, the column of each parameter.
+        edges: The first bin of each channel, and the number of bins.
+        shared: How many columns come before the local ones.
+    """
+
+    def __init__(
+        self,
+        members: Sequence[Sequence[Sequence[Sample]]],
+        positions: Sequence[Mapping[str, int]],
+        edges: tuple[int, ...],
+        shared: int,
+        device: torch.device,
+    ) -> None:
+        self.edges, self.bins, self.shared, self.device = edges, edges[-1], shared, device
+        self.slots = max(len(samples) for channels in members for samples in channels)
+        self.shape = (len(members), self.slots * self.bins)
+        self.nominal = np.zeros(self.shape)
+        self.floor = np.full(self.shape, -1e200)
+        self.factors: list[NDArray[np.int64]] = []
+        # By curve, and by whether they are given per bin as yields or per sample as factors.
+        self.variations: dict[tuple[Curve, bool], _Variations] = {}
+        for member, (channels, columns) in enumerate(zip(members, positions, strict=True)):
+            for samples, start in zip(channels, edges, strict=False):
+                for slot, sample in enumerate(samples):
+                    self._add(sample, member, slot * self.bins + start, columns)
+
+    def build(self) -> Block:
+        """Return the block."""
+        pieces: list[Piece] = []
+        constant = self.nominal
+        if shifts := self._shifts(multiplies=False, per_bin=True):
+            pieces.append(self._morphing(self.nominal, shifts, self.floor))
+            constant = np.ones(self.shape)
+        if shifts := self._shifts(multiplies=False, per_bin=False):
+            pieces.append(self._morphing(np.ones(self.shape), shifts, np.zeros(self.shape)))
+        if shifts := self._shifts(multiplies=True):
+            base = self._tensor(np.zeros(self.shape))
+            pieces.append(Morphing(bins=self.bins, base=base, shifts=shifts, exponential=True))
+        for (curve, per_bin), variations in self.variations.items():
+            if curve.join == "polynomial":
+                pieces.append(self._polynomials(variations, per_bin))
+        layers = len(pieces) + len(self.factors)
+        if self.factors:
+            columns = self._tensor(np.stack(self.factors, 1))
+            pieces.append(Linear.of(columns, self.bins, self.shared))
+        return Block(
+            slots=self.slots,
+            constant=self._tensor(constant),
+            pieces=tuple(pieces),
+            others=self._tensor(1 - np.eye(layers)[None]) if layers > 1 else None,
+        )
+
+    def _add(self, sample: Sample, member: int, cell: int, columns: Mapping[str, int]) -> None:
+        cells = slice(cell, cell + len(sample.nominal))
+        self.nominal[member, cells] = sample.nominal
+        if sample.floor is not None:
+            self.floor[member, cells] = sample.floor
+        layers: list[Any] = [columns[name] for name in sample.factors]
+        layers += [[columns[name] for name in each.parameters] for each in sample.bin_factors]
+        for index, layer in enumerate(layers):
+            if index == len(self.factors):
+                self.factors.append(np.full(self.shape, -1))
+            self.factors[index][member, cells] = layer
+        for per_bin, modifiers in ((True, sample.morphs), (False, sample.scales)):
+            for curve, names, low, high in _by_curve(modifiers):
+                variations = self.variations.setdefault((curve, per_bin), _Variations())
+                variations.member.append(member)
+                variations.cell.append(cell)
+                variations.bins.append(len(sample.nominal))
+                variations.columns.append(np.array([columns[name] for name in names]))
+                for store, values in ((variations.low, low), (variations.high, high)):
+                    flat = chain.from_iterable(values) if per_bin else values
+                    store.append(np.fromiter(flat, float).reshape(len(names), -1))
+
+    def _shifts(self, *, multiplies: bool, per_bin: bool | None = None) -> tuple[Shifts, ...]:
+        found = []
+        for (curve, given_per_bin), variations in self.variations.items():
+            wanted = curve.multiplies == multiplies and per_bin in (None, given_per_bin)
+            if curve.join == "polynomial" or not wanted:
+                continue
+            start, count = _run(variations)
+            table = _zeros(*self.shape, 2, count)
+            for member, cells, columns, low, high in variations:
+                centre = self.nominal[member, cells] if given_per_bin else np.ones(1)
+                if multiplies:
+                    down, up = -np.log(_ratio(low, centre)), np.log(_ratio(high, centre))
+                else:
+                    down, up = centre - low, high - centre
+                own = table[member, cells].T
+                # Not an assignment: a sample may have two variations with one parameter.
+                for part, values in enumerate(((up + down) / 2, (up - down) / 2)):
+                    if len(set(columns.tolist())) == len(columns):
+                        own[columns - start, part] = values
+                    else:
+                        np.add.at(own[:, part], columns - start, values)
+            tensor = self._tensor(table.reshape(*self.shape, -1))
+            found.append(Shifts(curve=curve, start=start, count=count, table=tensor))
+        return tuple(found)
+
+    def _morphing(self, base: Floats, shifts: tuple[Shifts, ...], floor: Floats) -> Morphing:
+        if (floor < -1e100).all():
+            return Morphing(bins=self.bins, base=self._tensor(base), shifts=shifts)
+        size = torch.stack([torch.linalg.vector_norm(each.table, dim=-1) for each in shifts]).sum(0)
+        return Morphing(
+            bins=self.bins,
+            base=self._tensor(base),
+            shifts=shifts,
+            floor=self._tensor(floor),
+            softness=_FLOOR_SOFTNESS * size + 1e-100,
+        )
+
+    def _polynomials(self, variations: _Variations, per_bin: bool) -> Polynomials:
+        sizes = [1] * self.bins if per_bin else [high - low for low, high in pairwise(self.edges)]
+        group_of_bin = np.repeat(np.arange(len(sizes)), sizes)
+        source = (group_of_bin * self.slots + np.arange(self.slots)[:, None]).ravel()
+        start, count = _run(variations)
+        factors = np.ones((2, self.shape[0], count, len(sizes) * self.slots))
+        for member, cells, columns, low, high in variations:
+            if len(set(columns.tolist())) < len(columns):
+                cause = "a sample has two code 4 variations with the same parameter"
+                raise InputError.of(cause, "Merge them into one")
+            places = source[cells] if per_bin else source[cells.start, None]
+            if per_bin:
+                low, high = (_ratio(side, self.nominal[member, cells]) for side in (low, high))
+            factors[:, member, columns[:, None] - start, places] = low, high
+        table = _zeros(*factors.shape[1:3], 9, 3, factors.shape[3])
+        table[:, :, [0, 7, 8], 0] = 1
+        member, column, place = np.nonzero((factors != 1).any(0))
+        table[member, column, :, :, place] = coefficients(*factors[:, member, column, place])
+        return Polynomials(
+            start=start,
+            count=count,
+            groups=Groups.of(sizes, self.device),
+            table=self._tensor(table.reshape(*table.shape[:3], -1)),
+            cell_source=self._tensor(source[None]),
+        )
+
+    def _tensor(self, array: NDArray[Any]) -> Tensor:
+        return torch.as_tensor(array, device=self.device)
+
+
+def _by_curve(modifiers: Sequence[Morph] | Sequence[Scale]) -> Iterator[tuple[Any, ...]]:
+    """Yield each curve with the parameters, lows and highs of the modifiers that have it."""
+    if not modifiers:
+        return
+    *columns, curves = zip(*modifiers, strict=True)
+    if curves.count(curves[0]) == len(curves):
+        yield curves[0], *columns
+        return
+    for curve in dict.fromkeys(curves):
+        yield curve, *zip(*(each[:3] for each in modifiers if each.curve == curve), strict=True)
+
+
+def _run(variations: _Variations) -> tuple[int, int]:
+    columns = np.concatenate(variations.columns)
+    return int(columns.min()), int(columns.max() - columns.min()) + 1
+
+
+def _ratio(varied: Floats, nominal: Floats) -> Floats:
+    ratio = np.divide(varied, nominal, out=np.ones_like(varied), where=nominal != 0)
+    return np.maximum(ratio, LEAST_FACTOR)
+
+
+def _zeros(*shape: int) -> Floats:
+    if (size := 8 * np.prod(shape, dtype=float)) > MAX_TABLE_BYTES:
+        raise InputError.of(
+            f"the model's variations need {size / 2**30:.0f} GiB, "
+            f"past the limit of {MAX_TABLE_BYTES // 2**30} GiB",
+            "Prune negligible systematics, or merge samples or bins",
+        )
+    return np.zeros(shape)

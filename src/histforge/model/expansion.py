@@ -1,0 +1,187 @@
+"""The binned half deviance to second order, in closed form.
+
+With J = ∂λ/∂θ and w, W the first and second derivative of each bin's term, the gradient is Jᵀw
+and the Hessian is JᵀWJ + Σ w ∇²λ plus the constraints' diagonal. Fits never form that matrix.
+They apply it to vectors, and precondition with JᵀWJ plus the whole diagonal, whose structure
+makes a solve cheap.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from histforge.model.rates import Cells, Jacobian, contract
+from histforge.model.screen import suspect_starts
+from histforge.model.terms import expand_poisson
+from histforge.solver import Expansion, Penalty, Restarts
+
+if TYPE_CHECKING:
+    from histforge.model.binned import BinnedModel
+
+# The share of a rate that one step may take away, to first order.
+_LARGEST_FALL = 0.9
+
+
+class BinnedExpansion(Expansion):
+    """A binned model around a batch of points."""
+
+    def __init__(
+        self, model: BinnedModel, theta: Tensor, data: Tensor, penalty: Penalty | None, rough: bool
+    ) -> None:
+        self.model, self.theta, self.data = model, theta, data
+        bins, constraints = model.bins, model.constraints
+        blocks = [Cells(block, theta) for block in model.blocks]
+        self.total = sum((block.total for block in blocks[1:]), blocks[0].total)
+        self._blocks = blocks
+        self.varying = [block for block in blocks if block.factors]
+
+        rate = self.total
+        if counted := len(constraints.poisson):
+            rate = torch.cat([rate, constraints.poisson.take(theta) * constraints.scale], 1)
+        terms = expand_poisson(rate, data.narrow(1, 0, bins + counted), rough)
+        self.value = terms.value.sum(1)
+        self._slope, self._weight = terms.slope[:, :bins], terms.curvature[:, :bins]
+        self._room = _LARGEST_FALL * rate
+        if terms.outside is not None:
+            self.outside = terms.outside.any(1)
+            self._room.masked_fill_(terms.outside, math.inf)
+        if terms.empty is not None:
+            self._room.masked_fill_(terms.empty, math.inf)
+        if penalty is not None:
+            self._add_penalty(penalty, data[:, :bins] <= 0)
+
+        flat = theta.new_zeros(len(theta), bins * model.shared + len(model.local_bin))
+        shared, local = flat.split_with_sizes([bins * model.shared, len(model.local_bin)], 1)
+        self.jacobian = Jacobian(flat, shared.view(len(theta), bins, model.shared), local)
+        self._local_bin = model.local_bin.expand(len(theta), -1)
+        self._diagonal = torch.zeros_like(theta)
+        for block in self.varying:
+            block.add_jacobian(self.jacobian)
+            block.add_diagonal(self._slope, self._diagonal)
+        self.gradient = self._transposed(self.jacobian.shared, local, self._slope)
+
+        self.prior = torch.zeros_like(theta)
+        if counted:
+            constraints.poisson.add(self.gradient, terms.slope[:, bins:] * constraints.scale)
+            constraints.poisson.add(self.prior, terms.curvature[:, bins:] * constraints.scale**2)
+        if len(constraints.gaussian):
+            offset = constraints.gaussian.take(theta) - data[:, bins + counted :]
+            slope = offset * constraints.precision
+            self.value = torch.add(self.value, (offset * slope).sum(1), alpha=0.5)
+            constraints.gaussian.add(self.gradient, slope)
+            constraints.gaussian.add(self.prior, constraints.precision)
+        self._diagonal += self.prior
+
+    def hessian_product(self, vector: Tensor) -> Tensor:
+        product = self._diagonal * vector
+        if pushed := [block.push(vector) for block in self.varying]:
+            slope = self._weight * sum((change for change, _ in pushed[1:]), pushed[0][0])
+            for block, (_, relative) in zip(self.varying, pushed, strict=True):
+                block.pull(slope, vector, relative, product)
+        return product
+
+    def hessian(self) -> Tensor:
+        model, theta = self.model, self.theta
+        shared, size = model.shared, theta.shape[1]
+        # Local parameters of different bins do not couple, so one product serves one from each.
+        probe_of = torch.cat([torch.arange(shared, device=theta.device), shared + model.local_rank])
+        probes = torch.nn.functional.one_hot(probe_of).T.to(theta.dtype) if size else theta.T
+        if len(theta) == 1:
+            parts = [self.hessian_product(part) for part in probes.split(model.chunk)]
+            products = torch.cat(parts).unsqueeze(0)
+        else:
+            products = torch.stack([self.hessian_product(v.expand_as(theta)) for v in probes], 1)
+        hessian = products[:, probe_of]
+        hessian[:, shared:, :shared] = hessian[:, :shared, shared:].mT
+        hessian[:, shared:, shared:] *= model.local_bin == model.local_bin[:, None]
+        return hessian
+
+    def preconditioner(self, free: Tensor) -> Callable[[Tensor], Tensor]:
+        _, shared, local = self.jacobian
+        sizes = [shared.shape[2], local.shape[1]]
+        weight, local_square = self._weight.clamp(min=1e-100), local * local
+        # Free factors have no curvature of their own. A trace of the data's makes them invertible.
+        information = self._transposed(shared * shared, local_square, weight)
+        diagonal = self._diagonal.maximum(0.2 * self.prior).maximum(1e-10 * information + 1e-30)
+        inverse = free / diagonal
+        shared_inverse, local_inverse = inverse.split_with_sizes(sizes, 1)
+        local_gain = local * local_inverse
+        # Each local parameter only widens the variance of its bin, and so drops out.
+        variance = weight.reciprocal().scatter_add_(1, self._local_bin, local * local_gain)
+        few_bins = shared.shape[1] < shared.shape[2]
+        if few_bins:  # Woodbury's identity leaves a bins × bins system.
+            gain = shared * shared_inverse.unsqueeze(1)
+            matrix = torch.bmm(gain, shared.mT)
+            matrix.diagonal(0, 1, 2).add_(variance)
+        else:
+            shared = shared * free[:, None, : sizes[0]]
+            gain = shared / variance.unsqueeze(2)
+            matrix = torch.bmm(gain.mT, shared)
+            matrix.diagonal(0, 1, 2).add_(diagonal[:, : sizes[0]])
+        factor = torch.linalg.cholesky_ex(matrix).L
+
+        def solve(vector: Tensor) -> Tensor:
+            right, local_right = vector.split_with_sizes(sizes, 1)
+            if few_bins:
+                shift = contract(right, gain.mT)
+                shift.scatter_add_(1, self._local_bin, local_gain * local_right)
+                response = torch.cholesky_solve(shift.unsqueeze(2), factor).squeeze(2)
+                return inverse * (vector - self._transposed(shared, local, response))
+            shift = torch.zeros_like(variance)
+            shift.scatter_add_(1, self._local_bin, local_gain * local_right)
+            right = right * free[:, : sizes[0]] - contract(shift, gain)
+            step = torch.cholesky_solve(right.unsqueeze(2), factor).squeeze(2)
+            response = ((shift + contract(step, shared.mT)) / variance).gather(1, self._local_bin)
+            return torch.cat([step, local_inverse * local_right - local_gain * response], 1)
+
+        return solve
+
+    def step_range(self) -> tuple[Tensor, Tensor]:
+        model, fall = self.model, self.model.reach
+        if len(model.constraints.poisson):
+            room = self._room[:, model.bins :] / model.constraints.scale
+            fall = fall.expand_as(self.theta).index_copy(1, model.constraints.poisson.index, room)
+        return fall, model.reach
+
+    def trusted_share(self, step: Tensor) -> Tensor:
+        room = self._room[:, : self.model.bins]
+        return (self._times(step) / room).amin(1, keepdim=True).clamp(max=-1).reciprocal().neg()
+
+    def slack_scale(self) -> Tensor:
+        _, shared, local = self.jacobian
+        span = self.theta.abs() + self.model.reach.isfinite()
+        gross = sum(block.gross() for block in self._blocks)
+        return self._times(span, shared.abs(), local.abs()) + gross
+
+    def restarts(self, low: Tensor, high: Tensor) -> Restarts | None:
+        return suspect_starts(self, low, high)
+
+    def _add_penalty(self, penalty: Penalty, empty: Tensor) -> None:
+        """Keep the totals of empty bins ≥ 0. In the others the logarithm does that."""
+        self.slack = self.total.masked_fill(~empty, math.inf)
+        value, slope, curvature = penalty.terms(self.slack)
+        self.value = self.value + value.sum(1)
+        # An empty bin is linear. A trace of curvature keeps the step finite.
+        trace = empty * 1e-6 / (1 + self.total.abs())
+        self._slope, self._weight = self._slope + slope, self._weight + curvature + trace
+        # A step may just cross into the penalty, so that the next one feels it.
+        room = 1.01 * self.total + (0.5 - penalty.multiplier) / penalty.stiffness
+        own = self._room[:, : self.model.bins]
+        own.copy_(room.clamp(min=1e-300).where(empty & (curvature == 0), own))
+
+    def _times(
+        self, vector: Tensor, shared: Tensor | None = None, local: Tensor | None = None
+    ) -> Tensor:
+        """Return J times a vector, or the same for a matrix with J's structure."""
+        shared = self.jacobian.shared if shared is None else shared
+        local = self.jacobian.local if local is None else local
+        part, local_part = vector.split_with_sizes([shared.shape[2], local.shape[1]], 1)
+        return contract(part, shared.mT).scatter_add_(1, self._local_bin, local * local_part)
+
+    def _transposed(self, shared: Tensor, local: Tensor, by_bin: Tensor) -> Tensor:
+        return torch.cat([contract(by_bin, shared), local * by_bin.gather(1, self._local_bin)], 1)

@@ -1,0 +1,158 @@
+"""Variations that add up before they act: interpolation codes 0, 1, 2 and 4p.
+
+Each is α·S + g(α)·A, with S and A the odd and even half of the variation, and g(α) = |α| apart
+from a join near 0. The sum over parameters is one matrix product, [α, g(α)] @ [S; A].
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from histforge.model.rates import TINY, Factors, Jacobian, Piece, Tables, contract
+from histforge.spec import Curve
+
+
+def even_part(alpha: Tensor, curve: Curve) -> tuple[Tensor, Tensor, Tensor | None]:
+    """Return g(α) with its first and second derivative."""
+    if curve.join == "kink":
+        slope = 1 - 2 * (alpha < 0).to(alpha.dtype)
+        return alpha * slope, slope, None
+    width = curve.width
+    t = (alpha if width == 1 else alpha / width).clamp(-1, 1)
+    square = t * t
+    if curve.join == "parabola":
+        return t * (2 * alpha - width * t), 2 * t, (square < 1).to(alpha.dtype) * (2 / width)
+    # g = α·h(t), with the smooth step h(t) = (15t − 10t³ + 3t⁵)/8.
+    step = ((0.375 * square - 1.25) * square + 1.875) * t
+    slope = ((2.25 * square - 5.0) * square + 3.75) * t
+    bend = (11.25 * square - 15.0) * square + 3.75
+    return alpha * step, slope, bend if width == 1 else bend / width
+
+
+@dataclass(frozen=True, kw_only=True)
+class Shifts(Tables):
+    """The variations that share a curve, for a run of parameters.
+
+    Attributes:
+        table: S beside A, shape (member, cell, 2 × parameter).
+    """
+
+    curve: Curve
+    start: int
+    count: int
+    table: Tensor
+
+    def own(self, by_parameter: Tensor, axis: int = 1) -> Tensor:
+        """Return the view of a tensor that belongs to these parameters."""
+        return by_parameter.narrow(axis, self.start, self.count)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Morphing(Piece):
+    """One layer: a base plus shifts, then perhaps an exponential or a floor.
+
+    Attributes:
+        base: Shape (member, cell), as are `floor` and `softness`.
+        floor: Far below any yield for cells that have none.
+        softness: The half width over which the corner at the floor is rounded.
+    """
+
+    bins: int
+    base: Tensor
+    shifts: tuple[Shifts, ...]
+    exponential: bool = False
+    floor: Tensor | None = None
+    softness: Tensor | None = None
+
+    def at(self, theta: Tensor) -> Factors:
+        return _Morphed(self, theta)
+
+
+class _Morphed(Factors):
+    def __init__(self, piece: Morphing, theta: Tensor) -> None:
+        self._piece = piece
+        self._curves = []
+        total = piece.base
+        for shifts in piece.shifts:
+            alpha = shifts.own(theta)
+            even, slope, bend = even_part(alpha, shifts.curve)
+            total = total + contract(torch.cat([alpha, even], 1), shifts.table.mT)
+            self._curves.append((shifts, alpha, even, slope, bend))
+        self._ramp = None
+        if piece.exponential:
+            total = total.exp()
+        elif piece.floor is not None and piece.softness is not None:
+            ramp = ((total - piece.floor) / (2 * piece.softness) + 0.5).clamp(0, 1)
+            total = torch.where(ramp < 1, piece.floor + piece.softness * ramp * ramp, total) + TINY
+            self._ramp = ramp, piece.softness
+        else:
+            total = total + TINY
+        self.value = total.unsqueeze(0)
+
+    def add_jacobian(self, rate: Tensor, jacobian: Jacobian) -> None:
+        # x′/x, and x·x″/x′², as functions of the summed shifts.
+        self._relative: Tensor | float = 1.0
+        self._convexity: Tensor | float | None = 1.0
+        if self._ramp is not None:
+            ramp, softness = self._ramp
+            self._relative = ramp / self.value[0]
+            rounding = (ramp > 0) & (ramp < 1)
+            self._convexity = (self.value[0] / (2 * softness * ramp * ramp)).where(rounding, 0.0)
+        elif not self._piece.exponential:
+            self._relative, self._convexity = self.value[0].reciprocal(), None
+        bins = self._piece.bins
+        partial = (rate * self._relative).view(len(rate), -1, bins)
+        for shifts, _, _, slope, _ in self._curves:
+            table = shifts.table.view(len(shifts.table), -1, bins, 2 * shifts.count)
+            if len(table) == 1:
+                by_bin = partial.permute(2, 0, 1).contiguous()
+                both = torch.bmm(by_bin, table[0].transpose(0, 1)).transpose(0, 1)
+            else:
+                both = (partial.unsqueeze(-1) * table).sum(1)
+            odd, even = both.chunk(2, -1)
+            shifts.own(jacobian.shared, 2).add_(odd).addcmul_(even, slope.unsqueeze(1))
+
+    def add_diagonal(self, weight: Tensor, diagonal: Tensor) -> None:
+        self._weight = weight
+        self._even_weights = []
+        for shifts, _, _, _, bend in self._curves:
+            even = contract(weight * self._relative, shifts.table[..., shifts.count :])
+            self._even_weights.append(even)
+            if bend is not None:
+                shifts.own(diagonal).addcmul_(even, bend)
+
+    def push(self, vector: Tensor) -> Tensor:
+        total = None
+        for shifts, _, _, slope, _ in self._curves:
+            part = shifts.own(vector)
+            change = contract(torch.cat([part, part * slope], 1), shifts.table.mT)
+            total = change if total is None else total + change
+        return (total * self._relative).unsqueeze(0)
+
+    def pull(self, weight: Tensor, vector: Tensor, pushed: Tensor, product: Tensor) -> None:
+        if self._convexity is not None:
+            weight = torch.addcmul(weight, self._weight * self._convexity, pushed)
+        weight = weight[0] * self._relative
+        for shifts, _, _, slope, _ in self._curves:
+            odd, even = contract(weight, shifts.table).chunk(2, -1)
+            shifts.own(product).add_(odd).addcmul_(even, slope)
+
+    def add_sweep(self, grid: Tensor, change: Tensor) -> None:
+        for curve, weight in zip(self._curves, self._even_weights, strict=True):
+            shifts, alpha, even, slope, _ = curve
+            move = grid - alpha.unsqueeze(-1)
+            even_move = even_part(grid, shifts.curve)[0] - even.unsqueeze(-1)
+            bend = even_move - move * slope.unsqueeze(-1)
+            shifts.own(change).addcmul_(bend, weight.unsqueeze(-1))
+            if self._piece.exponential:
+                # To second order in the exponent, which is enough to flag a large variation.
+                odd, even = shifts.table.chunk(2, -1)
+                for table, product in (
+                    (odd * odd, move * move / 2),
+                    (odd * even, move * even_move),
+                    (even * even, even_move * even_move / 2),
+                ):
+                    shifts.own(change).addcmul_(product, contract(self._weight, table)[..., None])

@@ -1,0 +1,171 @@
+"""Bin totals as sums of products of pieces, with the chain rule written once.
+
+A cell is one sample in one bin. Cells form a grid (slot, bin), flattened, where a slot is the
+sample's position in its channel. A piece supplies one or more layers of factors over the cells,
+and its own derivatives. These are relative, δx/x, so that no piece needs to know the others.
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, fields, replace
+from typing import NamedTuple, Self
+
+import torch
+from torch import Tensor
+
+# Added to factors that can be 0, so that dividing a product by one of them leaves the others.
+TINY = 1e-50
+
+
+class Jacobian(NamedTuple):
+    """∂(bin total)/∂θ. Local parameters act on one bin each and come last in θ.
+
+    Attributes:
+        flat: The storage of both, side by side.
+        shared: Shape (batch, bin, shared parameter).
+        local: Shape (batch, local parameter).
+    """
+
+    flat: Tensor
+    shared: Tensor
+    local: Tensor
+
+
+class Factors(ABC):
+    """A piece at a batch of points. `value` has the shape (layer, batch, cell).
+
+    A weight is ∂f/∂(ln x) for the function f of the bin totals that is being expanded.
+    """
+
+    value: Tensor
+
+    @abstractmethod
+    def add_jacobian(self, rate: Tensor, jacobian: Jacobian) -> None:
+        """Add Σ rate · ∂(ln x)/∂θ over the cells of each bin. `rate` is (batch, cell)."""
+
+    @abstractmethod
+    def add_diagonal(self, weight: Tensor, diagonal: Tensor) -> None:
+        """Keep the weight, (batch, cell), and add the diagonal part of Σ weight · ∇²x / x."""
+
+    @abstractmethod
+    def push(self, vector: Tensor) -> Tensor:
+        """Return δx/x along a vector, shape (layer, batch, cell)."""
+
+    @abstractmethod
+    def pull(self, weight: Tensor, vector: Tensor, pushed: Tensor, product: Tensor) -> None:
+        """Add Σ weight · ∂(ln x)/∂θ, and the rest of the kept Σ weight · ∇²x / x times a vector.
+
+        Here the weight has the shape of `pushed`, which is what `push` gave for the vector.
+        """
+
+    @abstractmethod
+    def add_sweep(self, grid: Tensor, change: Tensor) -> None:
+        """Add the change in Σ weight · x / x₀ beyond first order when one parameter moves.
+
+        `change` has the shape (batch, parameter, grid point), for a move to that point.
+        """
+
+
+@dataclass(frozen=True, kw_only=True)
+class Tables:
+    """A record whose tensors have a first axis over members, of length 1 if all share them."""
+
+    def select(self, members: Tensor) -> Self:
+        """Return the record with one entry per given member."""
+
+        def pick(value: object) -> object:
+            if isinstance(value, Tensor) and len(value) > 1:
+                return value.index_select(0, members)
+            if isinstance(value, Tables):
+                return value.select(members)
+            return tuple(map(pick, value)) if type(value) is tuple else value
+
+        picked: dict = {field.name: pick(getattr(self, field.name)) for field in fields(self)}
+        return replace(self, **picked)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Piece(Tables, ABC):
+    """One kind of factor on the cells of a block."""
+
+    @abstractmethod
+    def at(self, theta: Tensor) -> Factors:
+        """Evaluate at a batch of points, in a way that autograd can follow."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Block(Tables):
+    """Samples whose cells are a constant times the layers of every piece.
+
+    Attributes:
+        constant: Shape (member, cell).
+        others: Sums all layers but one, shape (1, layer, layer); None for fewer than two.
+    """
+
+    slots: int
+    constant: Tensor
+    pieces: tuple[Piece, ...]
+    others: Tensor | None
+
+
+class Cells:
+    """A block at a batch of points. `rate` has the shape (batch, cell), `total` (batch, bin)."""
+
+    def __init__(self, block: Block, theta: Tensor) -> None:
+        self._block = block
+        self.factors = [piece.at(theta) for piece in block.pieces]
+        self.rate = block.constant.expand(len(theta), -1)
+        for factors in self.factors:
+            for layer in factors.value:
+                self.rate = self.rate * layer
+        self.total = self._by_bin(self.rate)
+
+    def add_jacobian(self, jacobian: Jacobian) -> None:
+        """Add the derivatives of the totals."""
+        for factors in self.factors:
+            factors.add_jacobian(self.rate, jacobian)
+
+    def add_diagonal(self, slope: Tensor, diagonal: Tensor) -> None:
+        """Keep ∂f/∂(bin total), and add the diagonal part of Σ slope · ∇²total."""
+        self._weight = self._times_rate(slope)
+        for factors in self.factors:
+            factors.add_diagonal(self._weight, diagonal)
+
+    def push(self, vector: Tensor) -> tuple[Tensor, list[Tensor]]:
+        """Return the change in the totals along a vector, and the pieces' relative changes."""
+        pushed = [factors.push(vector) for factors in self.factors]
+        layers = torch.cat(pushed) if len(pushed) > 1 else pushed[0]
+        relative = layers.sum(0) if len(layers) > 1 else layers[0]
+        return self._by_bin(self.rate * relative), [layers, *pushed]
+
+    def pull(self, slope: Tensor, vector: Tensor, pushed: list[Tensor], product: Tensor) -> None:
+        """Add Jᵀ slope, and the rest of the kept Σ slope · ∇²total times the pushed vector."""
+        layers, *own = pushed
+        weight = self._times_rate(slope).unsqueeze(0)
+        if self._block.others is not None:
+            # Not the sum less the layer itself: next to a zero factor that would lose the rest.
+            others = (self._block.others[0] @ layers.flatten(1)).view_as(layers)
+            weight = torch.addcmul(weight, self._weight, others)
+        parts = weight.split_with_sizes([len(part) for part in own]) if len(own) > 1 else [weight]
+        for factors, part, changes in zip(self.factors, parts, own, strict=True):
+            factors.pull(part, vector, changes, product)
+
+    def gross(self) -> Tensor:
+        """Return each bin's total with no cancellation between samples."""
+        return self._by_bin(self.rate.abs())
+
+    def _by_bin(self, cells: Tensor) -> Tensor:
+        slots = self._block.slots
+        return cells.view(len(cells), slots, -1).sum(1) if slots > 1 else cells
+
+    def _times_rate(self, by_bin: Tensor) -> Tensor:
+        rate = self.rate.view(len(self.rate), self._block.slots, -1)
+        return (rate * by_bin.unsqueeze(1)).flatten(1)
+
+
+def contract(vectors: Tensor, matrices: Tensor) -> Tensor:
+    """Return each row times its own matrix, or times the only one."""
+    if len(matrices) == 1:
+        return vectors @ matrices[0]
+    return torch.bmm(vectors.unsqueeze(1), matrices).squeeze(1)

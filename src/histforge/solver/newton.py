@@ -1,0 +1,259 @@
+"""Newton's method for a batch whose members converge and drop out one by one.
+
+Every iteration expands each member once, at its trial point. A member whose trial is no better
+backtracks at its own pace, so nobody waits for another's line search.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, fields, replace
+from typing import NamedTuple, Self
+
+import torch
+from torch import Tensor
+
+from histforge.solver.problem import Expansion, Penalty, Problem, dot
+from histforge.solver.step import newton_step
+
+MAX_ITERATIONS = 400
+TOLERANCE = 1e-10
+# A parameter on a kink sits this far from 0, and its sign says which side's derivative applies.
+_KINK = 1e-30
+# Scales the value outside the domain, so that every point inside is better.
+_OUTSIDE = 1e100
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Minimum:
+    """Where each member of a batch ended.
+
+    Attributes:
+        value: Infinite where no point inside the domain was found, NaN where the fit failed.
+        gradient: Of the Lagrangian, so it is the profile's slope in each fixed parameter.
+        multiplier: Of each inequality, shape (batch, inequality).
+        rival: The parameter that differs most in another minimum that was found, or −1.
+    """
+
+    point: Tensor
+    value: Tensor
+    gradient: Tensor
+    multiplier: Tensor
+    rival: Tensor
+
+    def __getitem__(self, index: Tensor | slice) -> Self:
+        return replace(self, **{f.name: getattr(self, f.name)[index] for f in fields(self)})
+
+    def __setitem__(self, index: Tensor | slice, other: Self) -> None:
+        for name in ("point", "value", "gradient", "rival"):
+            getattr(self, name)[index] = getattr(other, name)
+        if other.multiplier.shape[1] == self.multiplier.shape[1]:
+            self.multiplier[index] = other.multiplier
+
+
+class _Trial(NamedTuple):
+    """What an expansion says at a trial point. Scalars have the shape (batch, 1)."""
+
+    merit: Tensor
+    slope: Tensor
+    decrement: Tensor
+    converged: Tensor
+    target: Tensor
+    gradient: Tensor
+
+
+class _Line(NamedTuple):
+    """The line search from each member's best point so far."""
+
+    anchor: Tensor
+    merit: Tensor
+    slope: Tensor
+    target: Tensor
+    share: Tensor
+    # Steps taken from a worse point on trust; 0 when the trial lies on the line.
+    detour: Tensor
+
+
+def minimise(
+    problem: Problem, start: Tensor, rows: Tensor | None = None, tolerance: float = TOLERANCE
+) -> Minimum:
+    """Return the local minimum that each start leads to.
+
+    Args:
+        start: Shape (batch, parameter).
+        rows: The row of the problem that each start belongs to; by default its own position.
+        tolerance: The Newton decrement at which to stop.
+    """
+    size = len(start)
+    places = torch.arange(size, device=start.device)
+    rows = places if rows is None else rows
+    if problem.kinks is not None:
+        start = torch.where(problem.kinks & (start == 0), _KINK, start)
+    point = start.clamp(problem.low[rows], problem.high[rows])
+    result = Minimum(
+        point=point.clone(),
+        value=start.new_full((size,), math.nan),
+        gradient=torch.zeros_like(start),
+        multiplier=start.new_zeros(size, problem.inequalities),
+        rival=torch.full_like(places, -1),
+    )
+    zeros = start.new_zeros(size, 1)
+    line = _Line(point, zeros + math.inf, zeros, point, zeros, zeros)
+    penalty = None
+    if problem.inequalities:
+        unset = torch.zeros_like(result.multiplier)
+        penalty = Penalty(unset, unset + 30.0, unset)
+    calm = zeros
+
+    for iteration in range(MAX_ITERATIONS if size else 0):
+        trial, update = _try(problem, rows, point, penalty, iteration, tolerance)
+        rounding = torch.add(line.slope * line.share * 1e-4 + 1e-9, line.merit.abs(), alpha=1e-13)
+        better = trial.merit < line.merit + rounding
+        done = better & trial.converged
+        tried = point
+        line, point = _advance(line, trial, tried, better)
+        if penalty is not None and update is not None:
+            penalty, line, done = _update_penalty(penalty, update, line, better, done)
+        if problem.kinks is not None:
+            # The next trial looks at the other side, and both sides must agree to stop.
+            on_kink = problem.kinks & (point.abs() <= _KINK) & (tried.abs() <= _KINK)
+            point = torch.where(on_kink, -tried, point).clamp(problem.low[rows], problem.high[rows])
+            calm = (calm + 1) * done
+            done = done & ((calm > 1) | ~(problem.kinks & (point.abs() <= _KINK)).any(-1, True))
+
+        ended = (done | (line.share < 1e-12))[:, 0]
+        if not ended.any():
+            continue
+        index = ended.nonzero()[:, 0]
+        value = torch.where(trial.merit < _OUTSIDE, trial.merit + trial.slope / 2, math.inf)
+        where = places[index]
+        result.value[where] = torch.where(done, value, math.nan)[index, 0]
+        result.point[where] = torch.where(done, trial.target, line.anchor)[index]
+        result.gradient[where] = trial.gradient[index]
+        if penalty is not None:
+            result.multiplier[where] = penalty.multiplier[index]
+        if len(index) == len(places):
+            return result
+        index = (~ended).nonzero()[:, 0]
+        places, rows, point, calm = places[index], rows[index], point[index], calm[index]
+        line = _Line(*(part.index_select(0, index) for part in line))
+        penalty = penalty and Penalty(*(part[index] for part in penalty))
+    result.point[places] = line.anchor
+    return result
+
+
+def _advance(line: _Line, trial: _Trial, point: Tensor, better: Tensor) -> tuple[_Line, Tensor]:
+    """Return the line search after a trial, and the next trial point."""
+    ones = torch.ones_like(line.share)
+    fresh = _Line(point, trial.merit, trial.slope, trial.target, ones, torch.zeros_like(ones))
+    if better.all():
+        return fresh, trial.target
+    # In a narrow curved valley a good step lands on the wall, and the next one comes back down.
+    promising = (trial.merit - 0.6 * trial.decrement < line.merit) | (trial.merit >= _OUTSIDE)
+    trusted = promising & trial.merit.isfinite() & (line.detour < 2) & (line.share > 0.05)
+    # The minimum of a parabola through what is known of the line, within safe limits.
+    fall = -line.slope * line.share
+    shrink = (fall / (2 * (trial.merit - line.merit + fall))).nan_to_num(0).clamp(0.1, 0.5)
+    shrink = torch.where(line.detour > 0, 0.3, shrink)
+    line = line._replace(
+        share=torch.where(trusted, line.share, line.share * shrink),
+        detour=(line.detour + 1) * trusted,
+    )
+    point = torch.where(
+        better | trusted, trial.target, torch.lerp(line.anchor, line.target, line.share)
+    )
+    return _Line(*(torch.where(better, *pair) for pair in zip(fresh, line, strict=True))), point
+
+
+class _Update(NamedTuple):
+    """The next penalty, whether it is needed, and whether it is time for it."""
+
+    multiplier: Tensor
+    stiffness: Tensor
+    scale: Tensor
+    needed: Tensor
+    due: Tensor
+
+
+def _update_penalty(
+    penalty: Penalty, update: _Update, line: _Line, better: Tensor, done: Tensor
+) -> tuple[Penalty, _Line, Tensor]:
+    due = better & update.needed & (update.due | done)
+    if due.any():
+        penalty = Penalty(*(torch.where(due, update[i], penalty[i]) for i in range(3)))
+        hopeless = (penalty.stiffness * penalty.scale.square() > 1e24).any(-1, keepdim=True)
+        # The function has changed, so the next trial is taken as it comes, if inside the domain.
+        ceiling = torch.full_like(line.merit, _OUTSIDE / 10).where(line.merit < _OUTSIDE, math.inf)
+        line = line._replace(
+            merit=torch.where(due, ceiling, line.merit), share=line.share * ~hopeless
+        )
+    return penalty, line, done & ~update.needed
+
+
+def _try(
+    problem: Problem,
+    rows: Tensor,
+    point: Tensor,
+    penalty: Penalty | None,
+    iteration: int,
+    tolerance: float,
+) -> tuple[_Trial, _Update | None]:
+    if len(rows) <= problem.chunk:
+        return _try_chunk(problem, rows, point, penalty, iteration, tolerance)
+    trials, updates = [], []
+    length = math.ceil(len(rows) / math.ceil(len(rows) / problem.chunk))
+    for start in range(0, len(rows), length):
+        part = slice(start, start + length)
+        own = penalty and Penalty(*(field[part] for field in penalty))
+        trial, update = _try_chunk(problem, rows[part], point[part], own, iteration, tolerance)
+        trials.append(trial)
+        if own is not None:
+            never = torch.zeros_like(trial.converged)
+            updates.append(update or _Update(*own, never, never))
+    joined = _Update(*map(torch.cat, zip(*updates, strict=True))) if updates else None
+    return _Trial(*map(torch.cat, zip(*trials, strict=True))), joined
+
+
+def _try_chunk(
+    problem: Problem,
+    rows: Tensor,
+    point: Tensor,
+    penalty: Penalty | None,
+    iteration: int,
+    tolerance: float,
+) -> tuple[_Trial, _Update | None]:
+    low, high = problem.low.index_select(0, rows), problem.high.index_select(0, rows)
+    if problem.kinks is not None:
+        low = torch.where(problem.kinks & (point > 0), low.clamp(min=_KINK), low)
+        high = torch.where(problem.kinks & (point < 0), high.clamp(max=-_KINK), high)
+    expansion = problem.expand(rows, point, penalty, iteration == 0)
+    merit = expansion.value.unsqueeze(1)
+    # Small values are wanted to many digits. Members that crawl along a flat valley get leeway.
+    tolerance = max(tolerance, min(tolerance * 2.0 ** (iteration - 25), 1e-6))
+    size = merit.abs()
+    negligible = torch.add(size.clamp(1e-5, 1) * tolerance, size, alpha=1e-14)
+    target, decrement = newton_step(expansion, point, low, high, negligible, 4 + iteration // 2)
+    slope = dot(expansion.gradient, target - point)
+    update = None if penalty is None else _next_penalty(expansion, penalty, decrement)
+    converged = decrement <= negligible
+    if expansion.outside is not None:
+        scale = torch.full_like(merit, _OUTSIDE).where(expansion.outside.unsqueeze(1), 1.0)
+        merit, slope = merit * scale, slope * scale
+    # A step that is not a number spoils the trial as a value that is not one does.
+    merit = torch.add(merit, slope, alpha=0).nan_to_num(math.inf, math.inf, math.inf)
+    return _Trial(merit, slope, decrement, converged, target, expansion.gradient), update
+
+
+def _next_penalty(expansion: Expansion, penalty: Penalty, decrement: Tensor) -> _Update | None:
+    if expansion.slack is None:
+        return None
+    force = penalty.force(expansion.slack)
+    change = (force - penalty.multiplier).abs()
+    if not change.any():
+        return None
+    scale = penalty.scale.maximum(expansion.slack_scale()) + 1e-22
+    off = change / penalty.stiffness > 1e-7 * scale
+    stiffer = (10 * penalty.stiffness).maximum(30 / scale.square())
+    due = decrement < 0.03 * dot(change, change / penalty.stiffness)
+    stiffness, scale = stiffer.where(off, penalty.stiffness), scale.where(off, penalty.scale)
+    return _Update(force, stiffness, scale, off.any(-1, keepdim=True), due)

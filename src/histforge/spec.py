@@ -1,0 +1,183 @@
+"""One neutral, immutable description of a binned model, whatever format it came from."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal, NamedTuple
+
+from histforge.errors import Problem, suggest
+
+
+class Curve(NamedTuple):
+    """How a variation given at α = ±1 extends to every α.
+
+    Attributes:
+        join: What connects the two sides for |α| < width.
+        multiplies: Whether the sides are exponential and multiply, or are linear and add.
+    """
+
+    join: Literal["kink", "parabola", "smooth", "polynomial"]
+    multiplies: bool
+    width: float = 1.0
+
+
+CODE0 = Curve("kink", multiplies=False)
+CODE1 = Curve("kink", multiplies=True)
+CODE2 = Curve("parabola", multiplies=False)
+CODE4 = Curve("polynomial", multiplies=True)
+CODE4P = Curve("smooth", multiplies=False)
+CURVES = {"code0": CODE0, "code1": CODE1, "code2": CODE2, "code4": CODE4, "code4p": CODE4P}
+
+
+# Models hold these by the ten thousand, and named tuples are the quickest records to make.
+class Morph(NamedTuple):
+    """A sample's absolute yields with the parameter at −1 and +1 (histosys)."""
+
+    parameter: str
+    low: tuple[float, ...]
+    high: tuple[float, ...]
+    curve: Curve = CODE4P
+
+
+class Scale(NamedTuple):
+    """Factors on a whole sample with the parameter at −1 and +1 (normsys)."""
+
+    parameter: str
+    low: float
+    high: float
+    curve: Curve = CODE4
+
+
+class BinFactors(NamedTuple):
+    """One parameter per bin that multiplies the sample. The kind only matters to writers."""
+
+    name: str
+    parameters: tuple[str, ...]
+    kind: Literal["shapefactor", "shapesys", "staterror"]
+
+
+class Gaussian(NamedTuple):
+    """The constraint G(observed | parameter, sigma)."""
+
+    observed: float
+    sigma: float
+
+
+class Poisson(NamedTuple):
+    """The constraint P(observed | parameter × scale)."""
+
+    observed: float
+    scale: float
+
+
+class Parameter(NamedTuple):
+    """One scalar parameter. The components of a vector are called `name[i]`."""
+
+    name: str
+    init: float
+    low: float = -math.inf
+    high: float = math.inf
+    fixed: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sample:
+    """One process in one channel: its morphed yields times every factor.
+
+    Attributes:
+        factors: Parameters that multiply the whole sample (normfactor, lumi).
+        floor: The least yield of a bin after additive morphing, if the format sets one.
+    """
+
+    name: str
+    nominal: tuple[float, ...]
+    morphs: tuple[Morph, ...] = ()
+    scales: tuple[Scale, ...] = ()
+    factors: tuple[str, ...] = ()
+    bin_factors: tuple[BinFactors, ...] = ()
+    floor: float | None = None
+
+    @cached_property
+    def parameters(self) -> frozenset[str]:
+        """The names of all parameters that act on this sample."""
+        return frozenset(
+            [morph.parameter for morph in self.morphs]
+            + [scale.parameter for scale in self.scales]
+            + [name for factors in self.bin_factors for name in factors.parameters]
+        ).union(self.factors)
+
+    @cached_property
+    def filled_bins(self) -> frozenset[int]:
+        """The bins in which some parameter values give this sample a yield."""
+        empty = [index for index, value in enumerate(self.nominal) if not value]
+        for morph in self.morphs if empty else ():
+            empty = [index for index in empty if not (morph.low[index] or morph.high[index])]
+        return frozenset(range(len(self.nominal))).difference(empty)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Channel:
+    """Samples with a common binning, and the counts observed in it."""
+
+    name: str
+    samples: tuple[Sample, ...]
+    observed: tuple[float, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Spec:
+    """A whole likelihood.
+
+    Attributes:
+        constraints: The auxiliary measurement of each constrained parameter, by name.
+        poi: The parameter of interest. In a background-only model it names no parameter.
+        source: The file to name in messages.
+    """
+
+    channels: tuple[Channel, ...]
+    parameters: tuple[Parameter, ...]
+    constraints: dict[str, Gaussian | Poisson]
+    poi: str | None = None
+    source: str = ""
+
+    def samples(self) -> Iterator[Sample]:
+        """Yield the samples of every channel."""
+        return (sample for channel in self.channels for sample in channel.samples)
+
+    def impossible_bins(self) -> list[Problem]:
+        """Return a problem for each bin that has events where no sample can have any."""
+        problems = []
+        for channel in self.channels:
+            unexplained = {index for index, count in enumerate(channel.observed) if count > 0}
+            for sample in channel.samples:
+                if unexplained:
+                    unexplained -= sample.filled_bins
+            problems += [
+                Problem(
+                    file=self.source,
+                    cause=f"channel {channel.name!r}, bin {index} has a count of "
+                    f"{channel.observed[index]:g} where every sample is 0",
+                    remedy="Add the missing sample, or remove the bin",
+                )
+                for index in sorted(unexplained)
+            ]
+        return problems
+
+    def poi_problem(self) -> Problem | None:
+        """Return why no hypothesis on the parameter of interest can be tested, if so."""
+        if not self.poi:
+            cause, remedy = "the model has no parameter of interest", "Name one with poi= or --poi"
+        elif self.poi not in (parameter.name for parameter in self.parameters):
+            free = [p.name for p in self.parameters if p.name not in self.constraints]
+            cause = f"the POI {self.poi!r} is not a parameter of the model, so there is no signal"
+            remedy = "Apply a signal patch, or name another POI with poi= or --poi"
+            remedy += f". {suggest(self.poi, free)}" if free else ""
+        elif not any(self.poi in s.parameters and s.filled_bins for s in self.samples()):
+            cause = f"the POI {self.poi!r} changes no bin, so it can be neither tested nor limited"
+            remedy = "Give the signal a yield"
+        else:
+            return None
+        return Problem(file=self.source, cause=cause, remedy=remedy)

@@ -1,0 +1,179 @@
+"""A workspace: a checked document that is never changed in place."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+from histforge.errors import DigestError, InputError, Problem, suggest
+from histforge.formats import read_document
+from histforge.formats.base import Reading
+from histforge.formats.text import Source, collector_paused, read_json
+from histforge.spec import Spec
+from histforge.workspace.patch import Patch, apply_patch, load_patch
+
+if TYPE_CHECKING:
+    import torch
+
+    from histforge.model import BinnedModel
+
+
+class Workspace:
+    """A likelihood as its file describes it. Make one with `load`."""
+
+    def __init__(self, reading: Reading) -> None:
+        self.reading = reading
+        self._digests: dict[str, str] = {}
+
+    @property
+    def format(self) -> str:
+        """The format of the document."""
+        return self.reading.format
+
+    @property
+    def measurements(self) -> tuple[str, ...]:
+        """The names of the measurements."""
+        return self.reading.measurements
+
+    def to_dict(self) -> dict[str, Any]:
+        """Return a copy of the document."""
+        return read_json(self.reading.document)[0]
+
+    def digest(self, algorithm: str = "sha256") -> str:
+        """Return the hash by which patchsets identify this workspace."""
+        if algorithm not in self._digests:
+            known = sorted(name for name in hashlib.algorithms_guaranteed if "shake" not in name)
+            if algorithm not in known:
+                raise InputError.of(f"no digest {algorithm!r}", suggest(algorithm, known))
+            text = json.dumps(self.reading.document, sort_keys=True, ensure_ascii=False)
+            content = text.encode(errors="surrogatepass")
+            self._digests[algorithm] = hashlib.new(algorithm, content).hexdigest()
+        return self._digests[algorithm]
+
+    def verify(self, digests: Mapping[str, str], file: str = "") -> None:
+        """Raise a DigestError unless a patchset's digests are this workspace's."""
+        problems = [
+            Problem(
+                file=file,
+                pointer=f"/metadata/digests/{algorithm}",
+                cause=f"made for a workspace with the {algorithm} digest {expected}, but "
+                f"{self.reading.file or 'this one'} has {self.digest(algorithm)}",
+                remedy="Use the background that was published with it. If the channels and "
+                "their order are known to be the same, pass --no-verify or verify=False",
+            )
+            for algorithm, expected in digests.items()
+            if self.digest(algorithm) != expected.lower()
+        ]
+        if problems:
+            raise DigestError(*problems)
+
+    def patch(
+        self, *patches: Source | Patch, verify: bool = True, measurement: str | None = None
+    ) -> Workspace:
+        """Return the workspace with JSON Patches applied in order.
+
+        Args:
+            patches: Paths, lists of operations, or points of a patchset.
+            verify: Whether to refuse a patchset's point if its digest is not this workspace's.
+            measurement: Whose settings the paths under `/parameters` mean; by default the first's.
+        """
+        if not patches:
+            return self
+        document = self.reading.document
+        names = [self.reading.file or "workspace"]
+        for patch in map(load_patch, patches):
+            if verify:
+                self.verify(patch.digests, patch.file)
+            document = apply_patch(document, self._with_full_paths(patch, measurement))
+            names.append(patch.name or patch.file or "patch")
+        with collector_paused():
+            return Workspace(read_document(document, " + ".join(names), self.reading))
+
+    def spec(
+        self,
+        measurement: str | None = None,
+        poi: str | None = None,
+        interpolation: Mapping[str, str] | None = None,
+    ) -> Spec:
+        """Return the neutral description of one measurement. The arguments are `compile`'s."""
+        spec = self.reading.spec(measurement, poi, interpolation)
+        names = [parameter.name for parameter in spec.parameters]
+        if poi and spec.poi not in names:
+            cause = f"the POI {poi!r} is not a parameter"
+            raise InputError.of(cause, suggest(poi, names), file=spec.source)
+        return spec
+
+    def validate(self, measurement: str | None = None, poi: str | None = None) -> None:
+        """Raise an InputError with all that would stop a fit or a test of any measurement.
+
+        A background-only workspace, whose POI is not a parameter yet, is valid.
+        """
+        problems: list[Problem] = []
+        for name in self.measurements if measurement is None else [measurement]:
+            try:
+                spec = self.spec(name, poi)
+            except InputError as error:
+                problems += error.problems
+                continue
+            problems += spec.impossible_bins()
+            has_signal = any(parameter.name == spec.poi for parameter in spec.parameters)
+            if has_signal and (problem := spec.poi_problem()):
+                problems.append(problem)
+        if problems:
+            raise InputError(*dict.fromkeys(problems))
+
+    def compile(
+        self,
+        measurement: str | None = None,
+        poi: str | None = None,
+        device: str | torch.device = "cpu",
+        *,
+        interpolation: Mapping[str, str] | None = None,
+        threads: int = 1,
+    ) -> BinnedModel:
+        """Return the likelihood as float64 tensors.
+
+        Args:
+            measurement: By default the first.
+            poi: A parameter of interest in place of the measurement's; "" for none.
+            device: Where the tensors live and the fits run, such as "cuda".
+            interpolation: Codes in place of the defaults, which are
+                {"histosys": "code4p", "normsys": "code4"}.
+            threads: CPU threads per fit. More than one only pays for thousands of bins, and
+                only on cores that nothing else uses.
+        """
+        spec = self.spec(measurement, poi, interpolation)
+        from histforge.model import compile_specs  # Documents alone do not need torch.
+
+        return compile_specs([spec], device=device, threads=threads)
+
+    def __repr__(self) -> str:
+        return f"<Workspace {self.reading.file or self.format}>"
+
+    def _with_full_paths(self, patch: Patch, measurement: str | None) -> Patch:
+        """Accept patches written for pyhf's command line, which sees /parameters at the top."""
+        index = 0 if measurement is None else self.reading.measurement_index(measurement)
+        operations = [
+            operation
+            | {
+                key: f"/measurements/{index}/config{operation[key]}"
+                for key in ("path", "from")
+                if str(operation.get(key)).split("/")[:2] == ["", "parameters"]
+            }
+            for operation in patch.operations
+        ]
+        return replace(patch, operations=operations) if self.format == "pyhf" else patch
+
+
+def load(source: Source | Workspace) -> Workspace:
+    """Read and check a workspace from a path, a stream, stdin ("-") or a dict.
+
+    Files may be gzipped. The format is told from the content.
+    """
+    if isinstance(source, Workspace):
+        return source
+    with collector_paused():
+        return Workspace(read_document(*read_json(source)))
