@@ -84,7 +84,7 @@ class Crossings:
         problem, parts = self.fitter.problem(asimov), []
         for rows in torch.arange(len(asimov.data), device=asimov.data.device).split(problem.chunk):
             point = asimov.start[rows]
-            expansion = problem.expand(rows, point, None, False)
+            expansion = problem.expand(rows, point, None, None)
             unit = torch.zeros_like(point)
             unit[:, column] = 1
             free = ((point > asimov.low[rows]) & (point < asimov.high[rows])) | (unit > 0)

@@ -22,6 +22,9 @@ from histforge.solver import (
 )
 
 
+_SHARES_OF_EASY_DATA = (0.7, 0.3, 0.1, 1e-2, 1e-3, 1e-4, 1e-5, 1e-6, 1e-8)
+
+
 class Fits(NamedTuple):
     """Fits to be done, one per row. A parameter is fixed where its bounds are equal."""
 
@@ -89,9 +92,9 @@ class Fitter:
         """Return the fits as the solver sees them."""
         model = self.model
 
-        def expand(rows: Tensor, point: Tensor, penalty: Penalty | None, rough: bool) -> Expansion:
+        def expand(rows: Tensor, point: Tensor, penalty: Penalty | None, hint: Tensor | None) -> Expansion:
             view = model.select(fits.members[rows]) if model.members > 1 else model
-            return view.expand(point, fits.data.index_select(0, rows), penalty, rough)
+            return view.expand(point, fits.data.index_select(0, rows), penalty, hint)
 
         return Problem(
             expand=expand,
@@ -104,13 +107,10 @@ class Fitter:
 
     def run(self, fits: Fits, *, search: bool = True) -> Minimum:
         """Return the minimum of each fit; the global one unless `search` is off here or for all."""
-        problem = self.problem(fits)
-        minimum = minimise(problem, fits.start)
+        minimum = minimise(self.problem(fits), fits.start)
         if not minimum.value.isfinite().all():
             rows = (~minimum.value.isfinite()).nonzero()[:, 0]
-            init = self.model.init[fits.members[rows]]
-            starts = torch.cat([minimum.point[rows], init, (init + minimum.point[rows]) / 2])
-            try_restarts(problem, minimum, Restarts(rows.repeat(3), starts))
+            minimum[rows] = self._rescue(fits.rows(rows), minimum[rows])
         return self.search(fits, minimum) if search else minimum
 
     def search(self, fits: Fits, minimum: Minimum) -> Minimum:
@@ -151,6 +151,22 @@ class Fitter:
     def second_minimum(self, member: int = 0) -> tuple[str, ...]:
         """Return the parameters in which a member's fits found a second minimum."""
         return tuple(sorted(self.rivals[member]))
+
+    def _rescue(self, fits: Fits, failed: Minimum) -> Minimum:
+        """Try harder on fits that found no finite minimum.
+
+        Data that the starting values describe exactly are deformed into the real data step by
+        step. That keeps each start close, and nearly empty bins away from zero until the end.
+        """
+        init = self.model.init[fits.members].clamp(fits.low, fits.high)
+        easy, point = self.model.select(fits.members).expected_data(init), init
+        for share in _SHARES_OF_EASY_DATA:
+            problem = self.problem(fits._replace(data=torch.lerp(fits.data, easy, share)))
+            point = minimise(problem, point, tolerance=1e-3).point
+        rows = torch.arange(len(init), device=init.device).repeat(3)
+        restarts = Restarts(rows, torch.cat([point, failed.point, init]))
+        try_restarts(self.problem(fits), failed, restarts)
+        return failed
 
     def _note_rivals(self, fits: Fits, minimum: Minimum) -> None:
         found = minimum.rival >= 0

@@ -95,12 +95,13 @@ class Model(ABC):
         return None
 
     def expand(
-        self, theta: Tensor, data: Tensor, penalty: Penalty | None = None, rough: bool = False
+        self, theta: Tensor, data: Tensor, penalty: Penalty | None = None, hint: Tensor | None = None
     ) -> Expansion:
         """Return the half deviance plus the penalty on the slack, to second order.
 
         Args:
-            rough: The points are first guesses, so a robust Hessian beats the exact one.
+            hint: During a fit, what the last expansion passed on; it may trade the exact Hessian
+                for one that gives better steps.
         """
         return autograd_expansion(
             lambda *rows: (self.half_deviance(*rows), self.slack(*rows)), theta, data, penalty

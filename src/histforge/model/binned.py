@@ -23,6 +23,7 @@ from histforge.model.rates import Cells
 from histforge.model.screen import GRID
 from histforge.model.terms import (
     NO_RATE,
+    SCARCE,
     Columns,
     Constraints,
     poisson_half_deviance,
@@ -173,12 +174,12 @@ class BinnedModel(Model):
         return model
 
     def inequalities(self, data: Tensor) -> int:
-        return self.bins if (data[:, : self.bins] <= 0).any() else 0
+        return self.bins if (data[:, : self.bins] < SCARCE).any() else 0
 
     def expand(
-        self, theta: Tensor, data: Tensor, penalty: Penalty | None = None, rough: bool = False
+        self, theta: Tensor, data: Tensor, penalty: Penalty | None = None, hint: Tensor | None = None
     ) -> BinnedExpansion:
-        return BinnedExpansion(self, theta, data, penalty, rough)
+        return BinnedExpansion(self, theta, data, penalty, hint)
 
     def select(self, members: Tensor) -> Self:
         if self.members == 1:

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from histforge.model.rates import Cells, Jacobian, contract
 from histforge.model.screen import suspect_starts
-from histforge.model.terms import expand_poisson
+from histforge.model.terms import SCARCE, expand_poisson
 from histforge.solver import Expansion, Penalty, Restarts
 
 if TYPE_CHECKING:
@@ -31,7 +31,7 @@ class BinnedExpansion(Expansion):
     """A binned model around a batch of points."""
 
     def __init__(
-        self, model: BinnedModel, theta: Tensor, data: Tensor, penalty: Penalty | None, rough: bool
+        self, model: BinnedModel, theta: Tensor, data: Tensor, penalty: Penalty | None, hint: Tensor | None
     ) -> None:
         self.model, self.theta, self.data = model, theta, data
         bins, constraints = model.bins, model.constraints
@@ -43,9 +43,14 @@ class BinnedExpansion(Expansion):
         rate = self.total
         if counted := len(constraints.poisson):
             rate = torch.cat([rate, constraints.poisson.take(theta) * constraints.scale], 1)
-        terms = expand_poisson(rate, data.narrow(1, 0, bins + counted), rough)
+        rough = hint is not None and not hint.shape[1]
+        counts = data.narrow(1, 0, bins + counted)
+        if penalty is not None:
+            scarce = data[:, :bins] < SCARCE
+            counts = torch.cat([counts[:, :bins].masked_fill(scarce, 0.0), counts[:, bins:]], 1)
+        terms = expand_poisson(rate, counts, rough)
         self.value = terms.value.sum(1)
-        self._slope, self._weight = terms.slope[:, :bins], terms.curvature[:, :bins]
+        self.slope, self._weight = terms.slope[:, :bins], terms.curvature[:, :bins]
         self._room = _LARGEST_FALL * rate
         if terms.outside is not None:
             self.outside = terms.outside.any(1)
@@ -53,17 +58,20 @@ class BinnedExpansion(Expansion):
         if terms.empty is not None:
             self._room.masked_fill_(terms.empty, math.inf)
         if penalty is not None:
-            self._add_penalty(penalty, data[:, :bins] <= 0)
+            self._add_penalty(penalty, scarce, data[:, :bins])
 
         flat = theta.new_zeros(len(theta), bins * model.shared + len(model.local_bin))
         shared, local = flat.split_with_sizes([bins * model.shared, len(model.local_bin)], 1)
         self.jacobian = Jacobian(flat, shared.view(len(theta), bins, model.shared), local)
         self._local_bin = model.local_bin.expand(len(theta), -1)
         self._diagonal = torch.zeros_like(theta)
+        # Off the floor of a narrow valley w is large and misleads. The last step's prediction of
+        # it does not, and ends up equal. With none, this is the Gauss–Newton method.
+        slope = self.slope if hint is None else torch.zeros_like(self.slope) if rough else hint
         for block in self.varying:
             block.add_jacobian(self.jacobian)
-            block.add_diagonal(self._slope, self._diagonal)
-        self.gradient = self._transposed(self.jacobian.shared, local, self._slope)
+            block.add_diagonal(slope, self._diagonal)
+        self.gradient = self._transposed(self.jacobian.shared, local, self.slope)
 
         self.prior = torch.zeros_like(theta)
         if counted:
@@ -104,15 +112,14 @@ class BinnedExpansion(Expansion):
     def preconditioner(self, free: Tensor) -> Callable[[Tensor], Tensor]:
         _, shared, local = self.jacobian
         sizes = [shared.shape[2], local.shape[1]]
-        weight, local_square = self._weight.clamp(min=1e-100), local * local
         # Free factors have no curvature of their own. A trace of the data's makes them invertible.
-        information = self._transposed(shared * shared, local_square, weight)
-        diagonal = self._diagonal.maximum(0.2 * self.prior).maximum(1e-10 * information + 1e-30)
+        diagonal = self._diagonal.maximum(0.2 * self.prior).maximum(1e-10 * self.information() + 1e-30)
         inverse = free / diagonal
         shared_inverse, local_inverse = inverse.split_with_sizes(sizes, 1)
         local_gain = local * local_inverse
         # Each local parameter only widens the variance of its bin, and so drops out.
-        variance = weight.reciprocal().scatter_add_(1, self._local_bin, local * local_gain)
+        variance = self._weight.clamp(min=1e-100).reciprocal()
+        variance.scatter_add_(1, self._local_bin, local * local_gain)
         few_bins = shared.shape[1] < shared.shape[2]
         if few_bins:  # Woodbury's identity leaves a bins × bins system.
             gain = shared * shared_inverse.unsqueeze(1)
@@ -141,6 +148,12 @@ class BinnedExpansion(Expansion):
 
         return solve
 
+    def damp(self, damping: Tensor) -> None:
+        self._diagonal = torch.addcmul(self._diagonal, damping, self.model.reach.reciprocal())
+
+    def stretch(self, step: Tensor) -> Tensor:
+        return (step / self.model.reach).abs().amax(1, keepdim=True)
+
     def step_range(self) -> tuple[Tensor, Tensor]:
         model, fall = self.model, self.model.reach
         if len(model.constraints.poisson):
@@ -152,27 +165,39 @@ class BinnedExpansion(Expansion):
         room = self._room[:, : self.model.bins]
         return (self._times(step) / room).amin(1, keepdim=True).clamp(max=-1).reciprocal().neg()
 
+    def hint(self, step: Tensor) -> Tensor:
+        return torch.addcmul(self.slope, self._weight, self._times(step))
+
     def slack_scale(self) -> Tensor:
         _, shared, local = self.jacobian
         span = self.theta.abs() + self.model.reach.isfinite()
         gross = sum(block.gross() for block in self._blocks)
         return self._times(span, shared.abs(), local.abs()) + gross
 
-    def restarts(self, low: Tensor, high: Tensor) -> Restarts | None:
-        return suspect_starts(self, low, high)
+    def restarts(self, low: Tensor, high: Tensor, thorough: Tensor) -> Restarts | None:
+        return suspect_starts(self, low, high, thorough)
 
-    def _add_penalty(self, penalty: Penalty, empty: Tensor) -> None:
-        """Keep the totals of empty bins ≥ 0. In the others the logarithm does that."""
-        self.slack = self.total.masked_fill(~empty, math.inf)
-        value, slope, curvature = penalty.terms(self.slack)
-        self.value = self.value + value.sum(1)
+    def information(self) -> Tensor:
+        """Return the diagonal of JᵀWJ."""
+        _, shared, local = self.jacobian
+        return self._transposed(shared * shared, local * local, self._weight)
+
+    def lagrangian_slope(self, slope: Tensor) -> Tensor:
+        """Return the gradient with other values of w."""
+        return self.gradient + self._transposed(*self.jacobian[1:], slope - self.slope)
+
+    def _add_penalty(self, penalty: Penalty, scarce: Tensor, counts: Tensor) -> None:
+        """Keep the totals of bins with next to no events ≥ 0. In others the logarithm does that."""
+        barrier = counts.clamp(min=0) * scarce
+        value, self.force, curvature = penalty.terms(self.total.where(scarce, math.inf), barrier)
+        self.value = self.value + (value - barrier).sum(1)
         # An empty bin is linear. A trace of curvature keeps the step finite.
-        trace = empty * 1e-6 / (1 + self.total.abs())
-        self._slope, self._weight = self._slope + slope, self._weight + curvature + trace
+        trace = (1e-6 / (1 + self.total.abs())).where(scarce, 0.0)
+        self.slope, self._weight = self.slope - self.force, self._weight + curvature + trace
         # A step may just cross into the penalty, so that the next one feels it.
         room = 1.01 * self.total + (0.5 - penalty.multiplier) / penalty.stiffness
         own = self._room[:, : self.model.bins]
-        own.copy_(room.clamp(min=1e-300).where(empty & (curvature == 0), own))
+        own.copy_(room.where(scarce & (curvature == 0), own))
 
     def _times(
         self, vector: Tensor, shared: Tensor | None = None, local: Tensor | None = None

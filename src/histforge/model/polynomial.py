@@ -13,10 +13,13 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from histforge.model.rates import TINY, Factors, Jacobian, Piece, contract
+from histforge.model.rates import TINY, Factors, Inflations, Jacobian, Piece, contract
 
 # A factor of 0 means its limit from above. This is as good, and keeps the logarithm finite.
 LEAST_FACTOR = 1e-30
+# The growth of ln(factor) per standard deviation from which a sample may form a basin of its own.
+_STEEP = 0.7
+_INFLATION_DISTANCES = (1.0, 1.5, 2.2, 3.2)
 _POWERS = np.arange(7.0)
 _DIFFERENTIATE = np.diag(_POWERS[1:], 1)
 # Turns value less 1, slope and curvature at α = +1 and −1 into the coefficients of α to α⁶.
@@ -98,6 +101,28 @@ class Polynomials(Piece):
         """The factors on a grid, by its length. Each model has one grid."""
         return {}
 
+    @cached_property
+    def inflating(self) -> tuple[Tensor, Tensor, Tensor]:
+        """The steepest ways up for the samples that can grow most.
+
+        These are each move's sample (move), its point (member, move, parameter), and the
+        logarithm of the sample's factor there (member, move).
+        """
+        size = self.table.shape[3] // 3
+        up, down = self.table[:, :, 7, size : 2 * size], -self.table[:, :, 8, size : 2 * size]
+        rise = up.maximum(down).clamp(min=0)
+        steepness = torch.linalg.vector_norm(rise, dim=1, keepdim=True)
+        steep = steepness > _STEEP
+        samples = steep[:, 0].any(0).nonzero()[:, 0]
+        way = (rise.where(up > down, -rise) / steepness).where(steep, 0.0)[..., samples]
+        point = torch.cat([way * distance for distance in _INFLATION_DISTANCES], 2)
+        samples = samples.repeat(len(_INFLATION_DISTANCES))
+        point = point * (point.abs() > 0.1)
+        features, beyond = _features(point)
+        factor = (features * self.table[..., samples].mT).sum(-1)
+        exponent = beyond * up[..., samples].where(beyond > 0, -down[..., samples])
+        return samples, point.mT, ((factor.abs() + TINY).log() + exponent).sum(1)
+
 
 def _features(alpha: Tensor) -> tuple[Tensor, Tensor]:
     """Return 1, α ... α⁶ inside ±1 and two switches for beyond, and α where it is beyond."""
@@ -123,6 +148,7 @@ class _Product(Factors):
         self._log_slope = slope / self._factor
         self._by_member = self._log_slope.transpose(0, 1)
         product = self._factor.prod(0) * self._along(self._beyond).exp()
+        self._product = product
         self.value = self._to_cells(product)
 
     def add_jacobian(self, rate: Tensor, jacobian: Jacobian) -> None:
@@ -165,6 +191,16 @@ class _Product(Factors):
         slope = contract(self._summed, self._by_member.mT).unsqueeze(-1)
         linear = self._summed.sum(1)[:, None, None] + slope * (grid - self._alpha.unsqueeze(-1))
         piece.own(change).add_(moved - linear)
+
+    def inflations(self) -> Inflations | None:
+        samples, point, log_factor = self._piece.inflating
+        if not len(samples):
+            return None
+        growth = log_factor.exp() / self._product[:, samples].abs()
+        move = (point - self._alpha.unsqueeze(1)) * (point != 0)
+        linear = (move * self._by_member[..., samples].mT).sum(-1)
+        change = self._summed[:, samples] * (growth - 1 - linear)
+        return Inflations(self._piece.start, point, change, growth)
 
     def _along(self, vector: Tensor) -> Tensor:
         return contract(vector, self._by_member)

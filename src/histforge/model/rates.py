@@ -32,6 +32,21 @@ class Jacobian(NamedTuple):
     local: Tensor
 
 
+class Inflations(NamedTuple):
+    """Moves of the parameters from `start` onwards.
+
+    Attributes:
+        point: Where they go, shape (member, move, parameter); 0 for those that stay.
+        change: In Σ weight · x / x₀ beyond first order, shape (batch, move).
+        growth: The factor on the sample, likewise.
+    """
+
+    start: int
+    point: Tensor
+    change: Tensor
+    growth: Tensor
+
+
 class Factors(ABC):
     """A piece at a batch of points. `value` has the shape (layer, batch, cell).
 
@@ -65,6 +80,10 @@ class Factors(ABC):
 
         `change` has the shape (batch, parameter, grid point), for a move to that point.
         """
+
+    def inflations(self) -> Inflations | None:
+        """Return moves of many parameters at once that multiply one sample many times over."""
+        return None
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -4,13 +4,19 @@ Each Poisson term is convex in its bin total, so it lies above its tangent. Repl
 their tangents at a minimum gives a lower bound on the half deviance, the Lagrangian, which is
 nearly a sum of functions of one parameter each. If all of these rise away from the minimum, it
 is the global one. Only where one fails to rise clearly is a restart worth its cost.
+
+The bound misses what parameters do only together, so three more kinds of start cover that: a
+sample that many variations inflate at once, a factor at zero that a variation would bring back,
+and scattered points once there is a sign of several minima.
 """
 
 from __future__ import annotations
 
 import math
+from functools import cache
 from typing import TYPE_CHECKING
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -24,40 +30,166 @@ GRID = (*(-reach for reach in reversed(_REACHES)), *_REACHES)
 # The share of its constraint's rise that a parameter must keep. The rest is a margin for the
 # products of different parameters, which the bound leaves out.
 _SAFE_SHARE = 0.4
-_MOST_RESTARTS = 12
+_MOST_SINGLE_MOVES = 12
+_MOST_INFLATIONS = 6
+# How many standard deviations from zero a revived factor starts.
+_REVIVAL = 6.0
+# A loss of convexity, or a doubled half deviance, that makes a small model suspect.
+_WOBBLE, _STRAINED = 0.3, 30.0
+# Scattered starts vary this many of the least convex parameters. Where that is all of them the
+# starts are both cheap and telling, so there are more, and on less suspicion.
+_SCATTERED_PARAMETERS = 12
+_SCATTERED_STARTS, _SCATTERED_STARTS_OF_SMALL_MODELS = 6, 32
 
 
-def suspect_starts(expansion: BinnedExpansion, low: Tensor, high: Tensor) -> Restarts | None:
-    """Return copies of the minima, each with one parameter moved to where a basin may lie."""
-    model, theta = expansion.model, expansion.theta
-    if model.grid is None:
+def suspect_starts(
+    expansion: BinnedExpansion, low: Tensor, high: Tensor, thorough: Tensor
+) -> Restarts | None:
+    """Return starting points that may lead from the minima to other ones."""
+    if expansion.model.grid is None:
         return None
-    shared, grid = model.shared, model.grid
-    change = theta.new_zeros(len(theta), shared, len(grid))
-    for block in expansion.varying:
-        for factors in block.factors:
-            factors.add_sweep(grid, change)
+    screen = _Screen(expansion, expansion.model.grid, low, high)
+    found = [*screen.single_moves(), *screen.inflations(), *screen.revivals()]
+    suspect = torch.zeros_like(thorough)
+    for restarts in found:
+        suspect[restarts.owner] = True
+    found += screen.scattered(suspect, thorough)
+    return Restarts(*map(torch.cat, zip(*found, strict=True))) if found else None
 
-    def own(by_parameter: Tensor) -> Tensor:
-        return by_parameter[:, :shared, None]
 
-    move = grid - own(theta)
-    rise = own(expansion.prior) * move * move / 2
-    score = change + own(expansion.gradient) * move + (1 - _SAFE_SHARE) * rise
-    # No better minimum can cost more in one constraint than this one does in all.
-    centre = torch.zeros_like(theta)
-    model.constraints.gaussian.add(centre, model.split_data(expansion.data)[2])
-    cost = own(expansion.prior) * (0.7 * (grid - own(centre))).square() / 2
-    worthwhile = (score < 0) & (cost < expansion.value[:, None, None]) & (move.abs() > 0.12)
-    worthwhile &= (grid >= own(low)) & (grid <= own(high)) & own(model.reach).isfinite()
-    if not worthwhile.any():
-        return None
-    score = score.where(worthwhile, math.inf)
-    # One restart for each direction of each parameter.
-    sides = torch.stack([score.where(move < 0, math.inf), score.where(move > 0, math.inf)], 2)
-    score, position = (part.flatten(1) for part in sides.min(-1))
-    score, choice = score.topk(min(_MOST_RESTARTS, score.shape[1]), largest=False)
-    owner, rank = (score < math.inf).nonzero().unbind(1)
-    choice = choice[owner, rank]
-    values = grid[position[owner, choice]]
-    return Restarts(owner, theta[owner].scatter_(1, choice[:, None] // 2, values[:, None]))
+class _Screen:
+    """The Lagrangian around a batch of minima. Tables have the shape (batch, α, grid point)."""
+
+    def __init__(self, expansion: BinnedExpansion, grid: Tensor, low: Tensor, high: Tensor) -> None:
+        self.expansion, self.model, self.theta = expansion, expansion.model, expansion.theta
+        self.grid, self.low, self.high = grid, low, high
+        self.free = low < high
+        self.alphas = self.model.reach.isfinite() & self.free
+        self.centre = torch.zeros_like(self.theta)
+        self.model.constraints.gaussian.add(self.centre, self.model.split_data(expansion.data)[2])
+        # No better minimum can cost more in its constraints than this one does in all. The
+        # factor allows for the gaps in the grid.
+        self.budget = 2 * expansion.value.unsqueeze(1)
+        prior = self._shared(expansion.prior)
+        self.move = grid - self._shared(self.theta)
+        self.rise = prior * self.move.square() / 2
+        cost = prior * (grid - self._shared(self.centre)).square() / 2
+        self.open = (cost < self.budget.unsqueeze(1)) & (self.move.abs() > 0.12)
+        self.open &= (grid >= self._shared(low)) & (grid <= self._shared(high))
+        self.open &= self._shared(self.alphas)
+        self.change = self._sweep(expansion, expansion.gradient)
+
+    def single_moves(self) -> list[Restarts]:
+        """Move each parameter along which the Lagrangian does not clearly rise, then all."""
+        score = (self.change + (1 - _SAFE_SHARE) * self.rise).where(self.open, math.inf)
+        found = self._moves(score, self.theta)
+        if found:
+            lowest, position = score.min(2)
+            several = ((lowest < 0).sum(1) > 1).nonzero()[:, 0]
+            point = self.theta[several]
+            shared = point[:, : self.model.shared]
+            shared.copy_(self.grid[position[several]].where(lowest[several] < 0, shared))
+            found.append(Restarts(several, point))
+        return found
+
+    def inflations(self) -> list[Restarts]:
+        """Blow up each sample that the data ask more of, as far as could be afforded."""
+        found = []
+        for block in self.expansion.varying:
+            for factors in block.factors:
+                if (moves := factors.inflations()) is None:
+                    continue
+                span = slice(moves.start, moves.start + moves.point.shape[2])
+                now, prior = self.theta[:, None, span], self.expansion.prior[:, None, span]
+                point = moves.point.where((moves.point != 0) & self.free[:, None, span], now)
+                cost = (prior * (point - self.centre[:, None, span]).square()).sum(2) / 2
+                score = moves.change + (prior * (point - now).square()).sum(2) / 4
+                worthwhile = (score < 0) & (cost < self.budget) & (moves.growth > 3)
+                if not worthwhile.any():
+                    continue
+                # The moves come by distance, then by sample; one restart per sample.
+                by_sample = score.where(worthwhile, math.inf).view(len(score), 4, -1)
+                score, distance = by_sample.min(1)
+                owner, sample = _most_negative(score, _MOST_INFLATIONS)
+                starts = self.theta[owner]
+                starts[:, span] = point[owner, distance[owner, sample] * score.shape[1] + sample]
+                found.append(Restarts(owner, starts))
+        return found
+
+    def revivals(self) -> list[Restarts]:
+        """Where free factors are at zero, move each parameter that would make them worth having."""
+        dead = self.free & (self.theta == 0) & (self.low == 0) & (self.expansion.prior == 0)
+        if not len(rows := dead.any(1).nonzero()[:, 0]):
+            return []
+        expansion = self.expansion
+        revived = (_REVIVAL * expansion.information().clamp(min=1e-24).rsqrt()).minimum(self.high)
+        theta = revived.where(dead, self.theta)
+        slope = expansion.slope[rows]
+        there = self.model.select(rows).expand(theta[rows], expansion.data[rows], None, slope)
+        change = torch.full_like(self.change, math.inf)
+        change[rows] = self._sweep(there, there.lagrangian_slope(slope))
+        toll = (expansion.gradient * (theta - self.theta)).sum(1)[:, None, None]
+        # Only what the revived factors add is new; the rest has had its own restarts.
+        gain = toll + change - self.change
+        score = gain + (self.change + self.rise).clamp(min=0)
+        return self._moves(score.where(self.open, math.inf), theta)
+
+    def scattered(self, suspect: Tensor, thorough: Tensor) -> list[Restarts]:
+        """Scatter the least convex parameters, with every factor back at a fair value."""
+        convexity = (self.change / (self.rise + 1e-30)).where(self.open, math.inf).amin(2)
+        small = self.alphas.sum(1) <= _SCATTERED_PARAMETERS
+        suspect = suspect | (convexity.amin(1) < -_WOBBLE) | (self.budget[:, 0] > _STRAINED)
+        count = (small & (suspect | thorough)) * _SCATTERED_STARTS_OF_SMALL_MODELS
+        count = count.maximum(thorough * _SCATTERED_STARTS)
+        if not count.any():
+            return []
+        pattern = _pattern().to(self.theta.device)
+        owner, index = (torch.arange(len(pattern), device=count.device) < count[:, None]).nonzero().T
+        ranking = convexity.nan_to_num(0.0, 1e9).where(self.alphas[:, : self.model.shared], math.inf)
+        _, columns = ranking.topk(min(_SCATTERED_PARAMETERS, ranking.shape[1]), largest=False)
+        # A poor fit leaves room for minima further out.
+        spread = (self.budget / _SCATTERED_PARAMETERS).sqrt().clamp(0.8, 2.0)
+        fair = self.expansion.information().clamp(min=1e-24).rsqrt()
+        constrained = self.expansion.prior > 0
+        base = fair.where((self.theta == 0) & ~constrained & ~self.alphas, self.theta)
+        base = base.masked_fill(constrained & ~self.model.reach.isfinite() & (base < 0.2), 1.0)
+        values = pattern[index, : columns.shape[1]] * spread[owner]
+        columns, starts = columns[owner], base[owner]
+        values = values.where(self.alphas[owner].gather(1, columns), starts.gather(1, columns))
+        return [Restarts(owner, starts.scatter_(1, columns, values))]
+
+    def _shared(self, by_parameter: Tensor) -> Tensor:
+        return by_parameter[:, : self.model.shared, None]
+
+    def _sweep(self, expansion: BinnedExpansion, slope: Tensor) -> Tensor:
+        """Return the change in the Lagrangian, less the constraint's rise, for each move."""
+        change = self._shared(slope) * (self.grid - self._shared(expansion.theta))
+        for block in expansion.varying:
+            for factors in block.factors:
+                factors.add_sweep(self.grid, change)
+        return change
+
+    def _moves(self, score: Tensor, theta: Tensor) -> list[Restarts]:
+        """Return one restart for each direction of each parameter that scores below 0."""
+        if not (score < 0).any():
+            return []
+        sides = [score.where(self.move < 0, math.inf), score.where(self.move > 0, math.inf)]
+        score, position = (part.flatten(1) for part in torch.stack(sides, 2).min(-1))
+        owner, choice = _most_negative(score, _MOST_SINGLE_MOVES)
+        values = self.grid[position[owner, choice]]
+        return [Restarts(owner, theta[owner].scatter_(1, choice[:, None] // 2, values[:, None]))]
+
+
+def _most_negative(score: Tensor, most: int) -> tuple[Tensor, Tensor]:
+    """Return the rows and columns of the lowest negative entries of each row."""
+    score, column = score.topk(min(most, score.shape[1]), largest=False)
+    row, rank = (score < 0).nonzero().T
+    return row, column[row, rank]
+
+
+@cache
+def _pattern() -> Tensor:
+    """Return fixed standard normal points, each followed by its mirror image."""
+    size = (_SCATTERED_STARTS_OF_SMALL_MODELS // 2, 1, _SCATTERED_PARAMETERS)
+    points = np.random.RandomState(0).standard_normal(size) * [[1], [-1]]
+    return torch.from_numpy(points.reshape(-1, _SCATTERED_PARAMETERS))

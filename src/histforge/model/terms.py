@@ -13,6 +13,8 @@ from histforge.model.rates import Tables
 
 # A rate below this is zero: it is what is left of the tiny numbers that stand in for zero factors.
 NO_RATE = 1e-30
+# With fewer events than this, the logarithm is a wall that fits treat as an inequality.
+SCARCE = 1e-3
 
 
 def poisson_half_deviance(rate: Tensor, count: Tensor) -> Tensor:

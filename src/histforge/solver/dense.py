@@ -14,9 +14,9 @@ class DenseExpansion(Expansion):
     """An expansion that holds its Hessian, shape (batch, parameter, parameter)."""
 
     def __init__(
-        self, value: Tensor, gradient: Tensor, hessian: Tensor, slack: Tensor | None = None
+        self, value: Tensor, gradient: Tensor, hessian: Tensor, force: Tensor | None = None
     ) -> None:
-        self.value, self.gradient, self._hessian, self.slack = value, gradient, hessian, slack
+        self.value, self.gradient, self._hessian, self.force = value, gradient, hessian, force
 
     def hessian(self) -> Tensor:
         return self._hessian
@@ -53,8 +53,10 @@ def autograd_expansion(
     with torch.inference_mode(False), torch.enable_grad():
         point = point.clone().requires_grad_()
         value, slack = function(point, data.clone())
+        force = None
         if penalty is not None and slack is not None:
-            value = value + Penalty(*(part.clone() for part in penalty)).terms(slack)[0].sum(-1)
+            terms, force, _ = Penalty(*(part.clone() for part in penalty)).terms(slack)
+            value, force = value + terms.sum(-1), force.detach()
         # The vanishing term keeps every parameter in the graph of the second derivative.
         total = value.sum() + 0 * point.square().sum()
         (gradient,) = torch.autograd.grad(total, point, create_graph=True)
@@ -62,5 +64,4 @@ def autograd_expansion(
         (hessian,) = torch.autograd.grad(
             gradient, point, units.unsqueeze(1).expand(-1, *point.shape), is_grads_batched=True
         )
-    slack = None if slack is None else slack.detach()
-    return DenseExpansion(value.detach(), gradient.detach(), hessian.transpose(0, 1), slack)
+    return DenseExpansion(value.detach(), gradient.detach(), hessian.transpose(0, 1), force)

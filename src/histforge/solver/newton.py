@@ -16,7 +16,7 @@ from torch import Tensor
 from histforge.solver.problem import Expansion, Penalty, Problem, dot
 from histforge.solver.step import newton_step
 
-MAX_ITERATIONS = 400
+MAX_ITERATIONS = 150
 TOLERANCE = 1e-10
 # A parameter on a kink sits this far from 0, and its sign says which side's derivative applies.
 _KINK = 1e-30
@@ -60,6 +60,8 @@ class _Trial(NamedTuple):
     converged: Tensor
     target: Tensor
     gradient: Tensor
+    hint: Tensor
+    damping: Tensor
 
 
 class _Line(NamedTuple):
@@ -72,6 +74,8 @@ class _Line(NamedTuple):
     share: Tensor
     # Steps taken from a worse point on trust; 0 when the trial lies on the line.
     detour: Tensor
+    hint: Tensor
+    damping: Tensor
 
 
 def minimise(
@@ -98,20 +102,21 @@ def minimise(
         rival=torch.full_like(places, -1),
     )
     zeros = start.new_zeros(size, 1)
-    line = _Line(point, zeros + math.inf, zeros, point, zeros, zeros)
+    line = _Line(point, zeros + math.inf, zeros, point, zeros, zeros, zeros, zeros)
     penalty = None
     if problem.inequalities:
         unset = torch.zeros_like(result.multiplier)
         penalty = Penalty(unset, unset + 30.0, unset)
-    calm = zeros
+    calm, hint = zeros, zeros[:, :0]
 
     for iteration in range(MAX_ITERATIONS if size else 0):
-        trial, update = _try(problem, rows, point, penalty, iteration, tolerance)
+        trial, update = _try(problem, rows, point, penalty, hint, line.damping, iteration, tolerance)
         rounding = torch.add(line.slope * line.share * 1e-4 + 1e-9, line.merit.abs(), alpha=1e-13)
         better = trial.merit < line.merit + rounding
         done = better & trial.converged
         tried = point
         line, point = _advance(line, trial, tried, better)
+        hint = trial.hint.where(line.detour > 0, line.hint)
         if penalty is not None and update is not None:
             penalty, line, done = _update_penalty(penalty, update, line, better, done)
         if problem.kinks is not None:
@@ -136,6 +141,7 @@ def minimise(
             return result
         index = (~ended).nonzero()[:, 0]
         places, rows, point, calm = places[index], rows[index], point[index], calm[index]
+        hint = hint[index]
         line = _Line(*(part.index_select(0, index) for part in line))
         penalty = penalty and Penalty(*(part[index] for part in penalty))
     result.point[places] = line.anchor
@@ -145,11 +151,11 @@ def minimise(
 def _advance(line: _Line, trial: _Trial, point: Tensor, better: Tensor) -> tuple[_Line, Tensor]:
     """Return the line search after a trial, and the next trial point."""
     ones = torch.ones_like(line.share)
-    fresh = _Line(point, trial.merit, trial.slope, trial.target, ones, torch.zeros_like(ones))
+    fresh = _Line(point, trial.merit, trial.slope, trial.target, ones, ones - 1, trial.hint, trial.damping)
     if better.all():
         return fresh, trial.target
     # In a narrow curved valley a good step lands on the wall, and the next one comes back down.
-    promising = (trial.merit - 0.6 * trial.decrement < line.merit) | (trial.merit >= _OUTSIDE)
+    promising = (trial.merit + 0.6 * trial.slope < line.merit) | (trial.merit >= _OUTSIDE)
     trusted = promising & trial.merit.isfinite() & (line.detour < 2) & (line.share > 0.05)
     # The minimum of a parabola through what is known of the line, within safe limits.
     fall = -line.slope * line.share
@@ -158,6 +164,7 @@ def _advance(line: _Line, trial: _Trial, point: Tensor, better: Tensor) -> tuple
     line = line._replace(
         share=torch.where(trusted, line.share, line.share * shrink),
         detour=(line.detour + 1) * trusted,
+        damping=torch.where(trusted, line.damping, (1 + line.damping) / shrink - 1),
     )
     point = torch.where(
         better | trusted, trial.target, torch.lerp(line.anchor, line.target, line.share)
@@ -195,17 +202,19 @@ def _try(
     rows: Tensor,
     point: Tensor,
     penalty: Penalty | None,
+    hint: Tensor,
+    damping: Tensor,
     iteration: int,
     tolerance: float,
 ) -> tuple[_Trial, _Update | None]:
     if len(rows) <= problem.chunk:
-        return _try_chunk(problem, rows, point, penalty, iteration, tolerance)
+        return _try_chunk(problem, rows, point, penalty, hint, damping, iteration, tolerance)
     trials, updates = [], []
     length = math.ceil(len(rows) / math.ceil(len(rows) / problem.chunk))
     for start in range(0, len(rows), length):
         part = slice(start, start + length)
         own = penalty and Penalty(*(field[part] for field in penalty))
-        trial, update = _try_chunk(problem, rows[part], point[part], own, iteration, tolerance)
+        trial, update = _try_chunk(problem, rows[part], point[part], own, hint[part], damping[part], iteration, tolerance)
         trials.append(trial)
         if own is not None:
             never = torch.zeros_like(trial.converged)
@@ -219,6 +228,8 @@ def _try_chunk(
     rows: Tensor,
     point: Tensor,
     penalty: Penalty | None,
+    hint: Tensor,
+    damping: Tensor,
     iteration: int,
     tolerance: float,
 ) -> tuple[_Trial, _Update | None]:
@@ -226,13 +237,17 @@ def _try_chunk(
     if problem.kinks is not None:
         low = torch.where(problem.kinks & (point > 0), low.clamp(min=_KINK), low)
         high = torch.where(problem.kinks & (point < 0), high.clamp(max=-_KINK), high)
-    expansion = problem.expand(rows, point, penalty, iteration == 0)
+    expansion = problem.expand(rows, point, penalty, hint)
     merit = expansion.value.unsqueeze(1)
     # Small values are wanted to many digits. Members that crawl along a flat valley get leeway.
     tolerance = max(tolerance, min(tolerance * 2.0 ** (iteration - 25), 1e-6))
     size = merit.abs()
     negligible = torch.add(size.clamp(1e-5, 1) * tolerance, size, alpha=1e-14)
-    target, decrement = newton_step(expansion, point, low, high, negligible, 4 + iteration // 2)
+    if damping.any():
+        expansion.damp(damping)
+    target, decrement, step = newton_step(expansion, point, low, high, negligible, 4 + iteration // 2)
+    decrement, hint = decrement * (1 + damping), expansion.hint(step)
+    damping = ((1 + damping) * expansion.stretch(step).clamp(0.1, 1e3) - 1).clamp(0, 1e12)
     slope = dot(expansion.gradient, target - point)
     update = None if penalty is None else _next_penalty(expansion, penalty, decrement)
     converged = decrement <= negligible
@@ -241,18 +256,18 @@ def _try_chunk(
         merit, slope = merit * scale, slope * scale
     # A step that is not a number spoils the trial as a value that is not one does.
     merit = torch.add(merit, slope, alpha=0).nan_to_num(math.inf, math.inf, math.inf)
-    return _Trial(merit, slope, decrement, converged, target, expansion.gradient), update
+    return _Trial(merit, slope, decrement, converged, target, expansion.gradient, hint, damping), update
 
 
 def _next_penalty(expansion: Expansion, penalty: Penalty, decrement: Tensor) -> _Update | None:
-    if expansion.slack is None:
+    if (force := expansion.force) is None:
         return None
-    force = penalty.force(expansion.slack)
     change = (force - penalty.multiplier).abs()
     if not change.any():
         return None
-    scale = penalty.scale.maximum(expansion.slack_scale()) + 1e-22
-    off = change / penalty.stiffness > 1e-7 * scale
+    scale = penalty.scale.maximum(expansion.slack_scale())
+    off = change / penalty.stiffness > (1e-7 * scale).minimum(1e-6 + 1e-13 * scale)
+    off &= scale > 1e-25
     stiffer = (10 * penalty.stiffness).maximum(30 / scale.square())
     due = decrement < 0.03 * dot(change, change / penalty.stiffness)
     stiffness, scale = stiffer.where(off, penalty.stiffness), scale.where(off, penalty.scale)

@@ -21,15 +21,23 @@ class Penalty(NamedTuple):
     stiffness: Tensor
     scale: Tensor
 
-    def force(self, slack: Tensor) -> Tensor:
-        """Return minus the derivative by the slack, which is also the next multiplier."""
-        return (self.multiplier - self.stiffness * slack).clamp(min=0)
+    def terms(self, slack: Tensor, barrier: Tensor | None = None) -> tuple[Tensor, Tensor, Tensor]:
+        """Return each term's value, its force (minus its slope) and its curvature.
 
-    def terms(self, slack: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Return the value of each term, and its first and second derivative by the slack."""
-        force = self.force(slack)
+        Args:
+            barrier: Makes the terms stand for −barrier · ln(slack / barrier), which is too steep
+                a wall for Newton's method when the barrier is small.
+        """
+        push = self.multiplier - self.stiffness * slack
+        if barrier is None or not barrier.any():
+            force, logarithm, curvature = push.clamp(min=0), 0.0, self.stiffness * (push > 0)
+        else:
+            pull = self.stiffness * barrier
+            root = (push * push + 4 * pull).sqrt() + 1e-150
+            force = torch.where(push > 0, (push + root) / 2, 2 * pull / (root - push))
+            logarithm, curvature = barrier.xlogy(force), self.stiffness * force / root
         value = (force - self.multiplier) * (force + self.multiplier) / (2 * self.stiffness)
-        return value, -force, self.stiffness * (force > 0)
+        return value + logarithm, force, curvature
 
 
 class Restarts(NamedTuple):
@@ -47,17 +55,17 @@ class Expansion(ABC):
         gradient: Shape (batch, parameter).
         outside: Which points lie outside the function's domain. There the expansion is that of
             a positive stand-in that leads back in.
-        slack: What the penalty keeps ≥ 0, shape (batch, inequality).
+        force: That of each term of the penalty, if there is one. It is the next multiplier.
     """
 
     value: Tensor
     gradient: Tensor
     outside: Tensor | None = None
-    slack: Tensor | None = None
+    force: Tensor | None = None
 
     @abstractmethod
     def hessian_product(self, vector: Tensor) -> Tensor:
-        """Return the exact Hessian times a vector, shape (batch, parameter)."""
+        """Return the Hessian times a vector, shape (batch, parameter)."""
 
     @abstractmethod
     def preconditioner(self, free: Tensor) -> Callable[[Tensor], Tensor]:
@@ -68,7 +76,14 @@ class Expansion(ABC):
 
     @abstractmethod
     def hessian(self) -> Tensor:
-        """Return the exact Hessian, shape (batch, parameter, parameter)."""
+        """Return the Hessian, shape (batch, parameter, parameter)."""
+
+    def damp(self, damping: Tensor) -> None:  # noqa: B027
+        """Stiffen the parameters that have a reach, by a factor of about 1 + damping."""
+
+    def stretch(self, step: Tensor) -> Tensor:
+        """Return the length of a step in units of what the expansion is good for, (batch, 1)."""
+        return torch.zeros_like(step[:, :1])
 
     def step_range(self) -> tuple[Tensor, Tensor] | None:
         """Return how far each parameter may fall and rise in one step, if that is limited."""
@@ -78,14 +93,22 @@ class Expansion(ABC):
         """Return the share of a step, shape (batch, 1), that should stay inside the domain."""
         return None
 
+    def hint(self, step: Tensor) -> Tensor:
+        """Return what the next expansion should know of this Newton step, shape (batch, any)."""
+        return step[:, :0]
+
     def slack_scale(self) -> Tensor:
         """Return the size against which a violated inequality counts as small."""
-        if self.slack is None:
+        if self.force is None:
             raise TypeError("there are no inequalities")
-        return torch.ones_like(self.slack)
+        return torch.ones_like(self.force)
 
-    def restarts(self, low: Tensor, high: Tensor) -> Restarts | None:
-        """Given that the points are minima, return where to look for others within bounds."""
+    def restarts(self, low: Tensor, high: Tensor, thorough: Tensor) -> Restarts | None:
+        """Given that the points are minima, return where to look for others within bounds.
+
+        Args:
+            thorough: Which functions are known to have several minima, and deserve more starts.
+        """
         return None
 
 
@@ -94,14 +117,15 @@ class Problem:
     """Many minimisations over the same parameters, one per row.
 
     Attributes:
-        expand: Takes rows, their points, their penalty, and whether the points are first guesses.
+        expand: Takes rows, their points, their penalty, and the last expansion's hint. That is
+            empty at the start of a fit, and None when the exact Hessian is wanted.
         low: Bounds, shape (row, parameter). A parameter is fixed where they equal `high`.
         chunk: How many points to expand at once.
-        inequalities: The length of an expansion's slack; 0 for none.
+        inequalities: How many terms the penalty has; 0 for none.
         kinks: Which parameters have a discontinuous derivative at 0.
     """
 
-    expand: Callable[[Tensor, Tensor, Penalty | None, bool], Expansion]
+    expand: Callable[[Tensor, Tensor, Penalty | None, Tensor | None], Expansion]
     low: Tensor
     high: Tensor
     chunk: int

@@ -20,10 +20,13 @@ def search_globally(problem: Problem, best: Minimum) -> Minimum:
     """Improve the minimum of each row of a problem in place, and return it."""
     rows = (~best.value.isnan()).nonzero()[:, 0]
     for _ in range(MAX_ROUNDS):
-        restarts = _suggested(problem, best, rows)
+        thorough = best.rival >= 0
+        restarts = _suggested(problem, best, rows, thorough)
         if restarts is None:
             break
-        rows = try_restarts(problem, best, restarts)
+        again = torch.zeros_like(thorough)
+        again[try_restarts(problem, best, restarts)] = True
+        rows = (again | ((best.rival >= 0) & ~thorough)).nonzero()[:, 0]
     return best
 
 
@@ -57,15 +60,15 @@ def try_restarts(problem: Problem, best: Minimum, restarts: Restarts) -> Tensor:
     return owner[winner[lower]]
 
 
-def _suggested(problem: Problem, best: Minimum, rows: Tensor) -> Restarts | None:
+def _suggested(problem: Problem, best: Minimum, rows: Tensor, thorough: Tensor) -> Restarts | None:
     found = []
     for part in rows.split(problem.chunk) if len(rows) else ():
         penalty = None
         if problem.inequalities:
             multiplier = best.multiplier[part]
             penalty = Penalty(multiplier, torch.ones_like(multiplier), multiplier)
-        expansion = problem.expand(part, best.point[part], penalty, False)
-        restarts = expansion.restarts(problem.low[part], problem.high[part])
+        expansion = problem.expand(part, best.point[part], penalty, None)
+        restarts = expansion.restarts(problem.low[part], problem.high[part], thorough[part])
         if restarts is not None:
             found.append((part[restarts.owner], restarts.point))
     return Restarts(*map(torch.cat, zip(*found, strict=True))) if found else None

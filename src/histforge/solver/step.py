@@ -10,8 +10,8 @@ from histforge.solver.problem import Expansion, dot
 
 def newton_step(
     expansion: Expansion, point: Tensor, low: Tensor, high: Tensor, negligible: Tensor, effort: int
-) -> tuple[Tensor, Tensor]:
-    """Return the point to try next, and the decrement gᵀH⁻¹g, shape (batch, 1).
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Return the point to try next, the decrement gᵀH⁻¹g, shape (batch, 1), and the uncut step.
 
     The decrement is twice the fall in value that the expansion predicts.
 
@@ -44,7 +44,7 @@ def newton_step(
         target = torch.where(stop & (share > 0) & (share < 1), stopped, target)
     if (trusted := expansion.trusted_share(target - point)) is not None:
         target = torch.lerp(point, target, trusted)
-    return target, decrement
+    return target, decrement, step
 
 
 def solve_newton(
