@@ -50,7 +50,9 @@ def random_workspace(seed, *, harsh=False, signal_staterror=True):
     rng = np.random.default_rng(seed)
     extreme = harsh and rng.random() < 0.3
     scale = 10 ** (rng.uniform(-1, 8.5) if extreme else rng.uniform(0.3, 2.5))
-    strength = 10 ** (rng.uniform(-6, 6) if harsh and rng.random() < 0.2 else rng.uniform(-0.5, 0.7))
+    strength = 10 ** (
+        rng.uniform(-6, 6) if harsh and rng.random() < 0.2 else rng.uniform(-0.5, 0.7)
+    )
     shared = [f"syst{index}" for index in range(rng.integers(1, 7))]
     channels = {}
     for channel in range(rng.integers(1, 4)):

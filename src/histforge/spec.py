@@ -9,6 +9,7 @@ from functools import cached_property
 from typing import Literal, NamedTuple
 
 from histforge.errors import Problem, suggest
+from histforge.formula import Formula
 
 
 class Curve(NamedTuple):
@@ -52,7 +53,7 @@ class Scale(NamedTuple):
 
 
 class BinFactors(NamedTuple):
-    """One parameter per bin that multiplies the sample. The kind only matters to writers."""
+    """One parameter per bin that multiplies the sample; "" for none. Only writers read `kind`."""
 
     name: str
     parameters: tuple[str, ...]
@@ -60,10 +61,11 @@ class BinFactors(NamedTuple):
 
 
 class Gaussian(NamedTuple):
-    """The constraint G(observed | parameter, sigma)."""
+    """The constraint G(observed | parameter, sigma), or `sigma_below` under the observed value."""
 
     observed: float
     sigma: float
+    sigma_below: float | None = None
 
 
 class Poisson(NamedTuple):
@@ -89,7 +91,10 @@ class Sample:
 
     Attributes:
         factors: Parameters that multiply the whole sample (normfactor, lumi).
+        formulas: Factors that are functions of the parameters, and perhaps of the bin.
         floor: The least yield of a bin after additive morphing, if the format sets one.
+        renormalised: Whether the morphed and floored yields are scaled back to the nominal sum.
+        quadrature: Samples whose yields, added in quadrature bin by bin, are one more factor.
     """
 
     name: str
@@ -98,7 +103,10 @@ class Sample:
     scales: tuple[Scale, ...] = ()
     factors: tuple[str, ...] = ()
     bin_factors: tuple[BinFactors, ...] = ()
+    formulas: tuple[Formula, ...] = ()
     floor: float | None = None
+    renormalised: bool = False
+    quadrature: tuple[Sample, ...] = ()
 
     @cached_property
     def parameters(self) -> frozenset[str]:
@@ -106,8 +114,8 @@ class Sample:
         return frozenset(
             [morph.parameter for morph in self.morphs]
             + [scale.parameter for scale in self.scales]
-            + [name for factors in self.bin_factors for name in factors.parameters]
-        ).union(self.factors)
+            + [name for factors in self.bin_factors for name in factors.parameters if name]
+        ).union(self.factors, *(each.parameters for each in self.formulas + self.quadrature))
 
     @cached_property
     def filled_bins(self) -> frozenset[int]:

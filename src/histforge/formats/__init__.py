@@ -1,20 +1,53 @@
-"""File formats to and from the neutral Spec."""
+"""File formats to and from the neutral Spec. Each one is imported when a file needs it."""
 
 from __future__ import annotations
 
+import os
+import re
 from typing import Any
 
 from histforge.errors import InputError
 from histforge.formats.base import Reading
 from histforge.formats.pyhf import PyhfReading
+from histforge.formats.text import Source, name_of, parse_json, read_bytes
+
+_FIRST_CHARACTER = re.compile(rb"[^!-~]*([!-~]?)")
+_DATACARD_LINE = re.compile(rb"(?im)^[^!-~\n]*(imax|rate|process)[ \t]")
+
+
+def read_source(
+    source: Source, *, basedir: str | os.PathLike[str] | None = None, mass: float | None = None
+) -> Reading:
+    """Read and check a file of any format."""
+    content, file = read_bytes(source), name_of(source)
+    first = _FIRST_CHARACTER.match(content)
+    opening = first[1] if first else b""
+    if opening == b"<":
+        from histforge.formats.xml import read_xml
+
+        return read_xml(content, file, basedir)
+    if opening not in (b"{", b"[") and _DATACARD_LINE.search(content):
+        from histforge.formats.datacard import read_datacard
+
+        return read_datacard(content, file, basedir, mass)
+    return read_document(parse_json(content, file), file)
 
 
 def read_document(document: Any, file: str, parent: Reading | None = None) -> Reading:
     """Check a parsed JSON document as the format that its content shows."""
-    if isinstance(document, list) or (isinstance(document, dict) and "patches" in document):
+    keys = document.keys() if isinstance(document, dict) else set()
+    if isinstance(document, list) or keys & {"patches", "patch"}:
         raise InputError.of(
             "this is a patch or a patchset, not a workspace",
             "Load the background workspace and apply this file to it",
             file=file,
         )
+    if "kind" in keys:
+        from histforge.formats.simplified import SimplifiedReading
+
+        return SimplifiedReading(document, file)
+    if "channels" not in keys and keys & {"distributions", "metadata"}:
+        from histforge.formats.hs3 import Hs3Reading
+
+        return Hs3Reading(document, file, parent if isinstance(parent, Hs3Reading) else None)
     return PyhfReading(document, file, parent if isinstance(parent, PyhfReading) else None)

@@ -33,6 +33,7 @@ from histforge.result import (
 )
 
 SIGMAS = (-2.0, -1.0, 0.0, 1.0, 2.0)
+_FIT_NAMES = ("background", "free", "tested", "asimov")
 UpperStatistic = Literal["qtilde", "q"]
 
 
@@ -43,6 +44,8 @@ class CLs(Result):
     Attributes:
         log_expected: The natural logarithms of CLs at −2, −1, 0, +1 and +2σ of the background.
         best: The best-fit POI within the statistic's range.
+        half_deviance: The minima of the "background", "free", "tested" and "asimov" fits. Where
+            another tool disagrees, these show whose minimum is the lower.
         second_minimum: The parameters in which a fit found more than one minimum.
     """
 
@@ -55,6 +58,7 @@ class CLs(Result):
     q: float
     q_asimov: float
     best: float
+    half_deviance: dict[str, float]
     second_minimum: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
 
@@ -81,6 +85,7 @@ class CLs(Result):
                 "CLb": self.clb,
                 "q": self.q,
                 "q_asimov": self.q_asimov,
+                "half_deviance": self.half_deviance,
                 "mu_hat": self.best,
                 "second_minimum": self.second_minimum,
                 "notes": self.notes,
@@ -95,7 +100,9 @@ class CLs(Result):
         return Table(f"CLs at {self.poi} = {self.mu:g}", ("", "CLs"), rows, notes)
 
     def __repr__(self) -> str:
-        observed, median = (probability_text(x, 4) for x in (self.log_observed, self.log_expected[2]))
+        observed, median = (
+            probability_text(x, 4) for x in (self.log_observed, self.log_expected[2])
+        )
         return f"<CLs {observed} at {self.poi} = {self.mu:g}, median expected {median}>"
 
 
@@ -182,17 +189,20 @@ def cls_results(hypothesis: Hypothesis) -> list[CLs]:
     band = log_ndtr(sigmas - q_asimov.sqrt().unsqueeze(1)) - log_ndtr(sigmas)
     notes = model.notes(hypothesis.background.point, model.observed, torch.full_like(q, mu))
     columns = [log_cls, (log_cls + log_clb).exp(), log_clb.exp(), q, q_asimov, hypothesis.best]
+    minima = [hypothesis.background, hypothesis.free, hypothesis.tested, hypothesis.expected]
+    columns += [minimum.value for minimum in minima]
     return [
         CLs(
             poi=model.poi or "",
             mu=mu,
             log_observed=row[0],
-            log_expected=tuple(row[6:]),
+            log_expected=tuple(row[10:]),
             clsb=row[1],
             clb=row[2],
             q=row[3],
             q_asimov=row[4],
             best=row[5],
+            half_deviance=dict(zip(_FIT_NAMES, row[6:10], strict=True)),
             second_minimum=fitter.second_minimum(member),
             notes=notes[member],
         )

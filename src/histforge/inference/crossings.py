@@ -91,7 +91,9 @@ class Crossings:
             profiled = 1 / solve_newton(expansion, unit, free, 0.0, 2)[1][:, 0]
             alone = expansion.hessian_product(unit)[:, column]
             parts.append((profiled.fmax(1e-6 * alone).fmin(alone), expansion.gradient[:, column]))
-        curvature, slope = (torch.cat(x)[self.member].clamp(min=0) for x in zip(*parts, strict=True))
+        curvature, slope = (
+            torch.cat(x)[self.member].clamp(min=0) for x in zip(*parts, strict=True)
+        )
         square = self.target.square()
         guess = square / (slope + (slope * slope + curvature * square).sqrt())
         guess = guess.where((guess > 0) & (guess < 1e30), 1.0)

@@ -21,7 +21,6 @@ from histforge.solver import (
     try_restarts,
 )
 
-
 _SHARES_OF_EASY_DATA = (0.7, 0.3, 0.1, 1e-2, 1e-3, 1e-4, 1e-5, 1e-6, 1e-8)
 
 
@@ -92,7 +91,9 @@ class Fitter:
         """Return the fits as the solver sees them."""
         model = self.model
 
-        def expand(rows: Tensor, point: Tensor, penalty: Penalty | None, hint: Tensor | None) -> Expansion:
+        def expand(
+            rows: Tensor, point: Tensor, penalty: Penalty | None, hint: Tensor | None
+        ) -> Expansion:
             view = model.select(fits.members[rows]) if model.members > 1 else model
             return view.expand(point, fits.data.index_select(0, rows), penalty, hint)
 
@@ -129,7 +130,7 @@ class Fitter:
         return improved
 
     def require(self, fits: Fits, minimum: Minimum, what: str, good: Tensor | None = None) -> None:
-        """Record a failure for the member of each fit that has no finite minimum, or is not good."""
+        """Record a failure for the member of each fit that is not good: by default, finite."""
         good = minimum.value.isfinite() if good is None else good
         for row in (~good).nonzero()[:, 0].tolist():
             member, part = int(fits.members[row]), slice(row, row + 1)

@@ -157,7 +157,9 @@ class Hypothesis:
                 break
             improved = [rows[:0]]
             if self.mu is not None:
-                improved.append(fitter.restart(self._free_fits, free, rows, self.tested.point[rows]))
+                improved.append(
+                    fitter.restart(self._free_fits, free, rows, self.tested.point[rows])
+                )
             for fits, minimum in conditional:
                 improved.append(fitter.restart(fits, minimum, rows, free.point[rows]))
                 # A conditional minimum is itself a point of the free fit.

@@ -95,7 +95,11 @@ class Model(ABC):
         return None
 
     def expand(
-        self, theta: Tensor, data: Tensor, penalty: Penalty | None = None, hint: Tensor | None = None
+        self,
+        theta: Tensor,
+        data: Tensor,
+        penalty: Penalty | None = None,
+        hint: Tensor | None = None,
     ) -> Expansion:
         """Return the half deviance plus the penalty on the slack, to second order.
 

@@ -33,7 +33,7 @@ from histforge.solver import Penalty
 from histforge.spec import Gaussian, Poisson, Spec
 
 # Tensor entries per chunk of fits: on a CPU what stays in cache, on a GPU what fills it.
-_CHUNK_ENTRIES = {"cpu": 2**18, "cuda": 2**26}
+_CHUNK_ENTRIES = {"cpu": 3 * 2**18, "cuda": 2**26}
 # The furthest that an α moves in one step.
 _REACH = 1.5
 FEW_EVENTS = 3.0
@@ -50,15 +50,14 @@ class BinnedModel(Model):
     def __init__(self, specs: Sequence[Spec], device: str | torch.device, threads: int) -> None:
         layout = lay_out(specs)
         rows = [layout.parameters(spec, member) for member, spec in enumerate(specs)]
-        # Columns that a member does not use hold 1 and measure 1.
         poisson, gaussian = layout.constrained(Poisson), layout.constrained(Gaussian)
         terms = np.array(
             [
-                [spec.constraints.get(row[column].name, (1, 1)) for column in poisson + gaussian]
+                [_numbers(spec.constraints.get(row[column].name)) for column in poisson + gaussian]
                 for spec, row in zip(specs, rows, strict=True)
             ],
             dtype=float,
-        ).reshape(len(specs), -1, 2)
+        ).reshape(len(specs), -1, 3)
         counts = [[n for channel in spec.channels for n in channel.observed] for spec in specs]
         observed = np.concatenate([np.array(counts, dtype=float), terms[..., 0]], 1)
         super().__init__(rows[0], observed, specs[0].poi, device, threads)
@@ -76,15 +75,20 @@ class BinnedModel(Model):
             scale=self.tensor(terms[:, : len(poisson), 1].copy()),
             gaussian=Columns.of(gaussian, self.device),
             precision=self.tensor(terms[:, len(poisson) :, 1] ** -2.0),
+            precision_below=self.tensor(terms[:, len(poisson) :, 2] ** -2.0)
+            if (terms[..., 1] != terms[..., 2]).any()
+            else None,
         )
-        self.blocks = tuple(
-            BlockBuilder(members, positions, layout.edges, self.shared, self.device).build()
+        builders = [
+            BlockBuilder(members, positions, layout.edges, self.shared, self.device)
             for members, positions in (
                 ([layout.common], layout.positions[:1]),
                 (layout.own, layout.positions),
             )
             if any(map(any, members))
-        )
+        ]
+        self.blocks = tuple(builder.build() for builder in builders)
+        self.inflations = tuple(filter(None, (builder.inflations() for builder in builders)))
         local_bin = [column.bin for column in layout.columns[self.shared :]]
         self.local_bin = torch.tensor(local_bin, dtype=torch.long, device=self.device)
         self.local_rank = torch.tensor(_ranks(local_bin), dtype=torch.long, device=self.device)
@@ -127,10 +131,11 @@ class BinnedModel(Model):
         }
 
     def nll(self, theta: Tensor, data: Tensor | None = None) -> Tensor:
-        """Return −ln L with all its constants, shape (*batch,), for theta of (*batch, parameter)."""
+        """Return −ln L with all its constants, for theta of any shape (*batch, parameter)."""
         data = self.observed[0] if data is None else data
         counted = self.bins + len(self.constraints.poisson)
-        widths = (2 * math.pi / self.constraints.precision).log().sum(-1).squeeze(0) / 2
+        above, below = self.constraints.widths()
+        widths = (math.sqrt(math.pi / 2) * (above + below)).log().sum(-1)
         saturated = poisson_saturated(data[..., :counted]).sum(-1) + widths
         return self.half_deviance(theta, data) + saturated
 
@@ -139,7 +144,7 @@ class BinnedModel(Model):
         counted = self.bins + len(self.constraints.poisson)
         poisson = poisson_half_deviance(means[..., :counted], data[..., :counted]).sum(-1)
         offset = means[..., counted:] - data[..., counted:]
-        return poisson + (offset * offset * self.constraints.precision.squeeze(0)).sum(-1) / 2
+        return poisson + (offset * offset * self.constraints.precision_at(offset)).sum(-1) / 2
 
     def expected_data(self, theta: Tensor) -> Tensor:
         flat = self._flat(theta)
@@ -149,17 +154,22 @@ class BinnedModel(Model):
             with torch.no_grad():
                 scale = self.expand(flat, means.abs() + 1).slack_scale()
             rates, auxiliary = means[:, : self.bins], means[:, self.bins :]
-            pressed = (rates < (1e-6 * scale).clamp(NO_RATE, 1e-2)) & (rates > -1e-6 * scale - 1e-20)
+            pressed = (rates < (1e-6 * scale).clamp(NO_RATE, 1e-2)) & (rates > -1e-6 * scale - 1e-9)
             means = torch.cat([rates.masked_fill(pressed, 0.0), auxiliary], 1)
         return means.view(*theta.shape[:-1], -1)
 
     def sample(self, theta: Tensor, generator: np.random.Generator) -> Tensor:
         counted = self.bins + len(self.constraints.poisson)
         means = self._means(theta).cpu().numpy()
-        sigma = self.constraints.precision.squeeze(0).rsqrt().cpu().numpy()
+        above, below = (width.cpu().numpy() for width in self.constraints.widths())
         counts = generator.poisson(means[..., :counted].clip(0))
         centres = means[..., counted:]
-        values = centres + sigma * generator.standard_normal(centres.shape)
+        noise = generator.standard_normal(centres.shape)
+        if self.constraints.precision_below is None:
+            values = centres + above * noise
+        else:  # Each side has a share of the draws in proportion to its width.
+            is_above = generator.random(centres.shape) * (above + below) < above
+            values = centres - np.abs(noise) * np.where(is_above, above, -below)
         return self.tensor(np.concatenate([counts, values], -1))
 
     def split_data(self, data: Tensor) -> tuple[Tensor, ...]:
@@ -177,7 +187,11 @@ class BinnedModel(Model):
         return self.bins if (data[:, : self.bins] < SCARCE).any() else 0
 
     def expand(
-        self, theta: Tensor, data: Tensor, penalty: Penalty | None = None, hint: Tensor | None = None
+        self,
+        theta: Tensor,
+        data: Tensor,
+        penalty: Penalty | None = None,
+        hint: Tensor | None = None,
     ) -> BinnedExpansion:
         return BinnedExpansion(self, theta, data, penalty, hint)
 
@@ -188,6 +202,7 @@ class BinnedModel(Model):
         view.blocks = tuple(
             block.select(members) if len(block.constant) > 1 else block for block in self.blocks
         )
+        view.inflations = tuple(each.select(members) for each in self.inflations)
         view.constraints = self.constraints.select(members)
         return view
 
@@ -207,7 +222,8 @@ class BinnedModel(Model):
         index = int(rates.where(impossible, math.inf).argmin())
         rate = float(rates[index])
         expected = f"negative ({rate:.3g})" if rate < -NO_RATE else "0"
-        return f"{self.bin_name(index)}: the expected yield is {expected} and the count {counts[index]:g}"
+        cause = f"the expected yield is {expected} and the count {counts[index]:g}"
+        return f"{self.bin_name(index)}: {cause}"
 
     def notes(self, theta: Tensor, data: Tensor, signal: Tensor) -> list[tuple[str, ...]]:
         background = self.rates(theta).clamp(min=0)
@@ -254,6 +270,13 @@ class BinnedModel(Model):
                     bent = (shifts.table[..., shifts.count :] != 0).flatten(0, 1).any(0)
                     shifts.own(kinks).logical_or_(bent)
         return kinks if kinks.any() else None
+
+
+def _numbers(term: Gaussian | Poisson | None) -> tuple[float, float, float]:
+    """Return a constraint's datum, and its scale or its widths above and below."""
+    if term is None:  # A column that a member does not use holds 1 and measures 1.
+        return 1.0, 1.0, 1.0
+    return term[0], term[1], term[-1] or term[1]
 
 
 def _ranks(groups: list[int]) -> list[int]:

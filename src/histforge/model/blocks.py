@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import chain, pairwise
+from itertools import chain, compress, pairwise
 from typing import Any
 
 import numpy as np
@@ -13,9 +13,16 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from histforge.errors import InputError
+from histforge.model.inflation import STEEP, Inflations, Response, SteepSample, find_inflations
 from histforge.model.linear import Linear
 from histforge.model.morph import Morphing, Shifts
-from histforge.model.polynomial import LEAST_FACTOR, Groups, Polynomials, coefficients
+from histforge.model.polynomial import (
+    LEAST_FACTOR,
+    Groups,
+    Polynomials,
+    coefficients,
+    derivative_map,
+)
 from histforge.model.rates import Block, Piece
 from histforge.spec import Curve, Morph, Sample, Scale
 
@@ -102,13 +109,41 @@ class BlockBuilder:
             others=self._tensor(1 - np.eye(layers)[None]) if layers > 1 else None,
         )
 
+    def inflations(self) -> Inflations | None:
+        """Return the ways to inflate the samples whose multiplicative variations are steep."""
+        steep: dict[tuple[int, int], SteepSample] = {}
+        for (curve, per_bin), variations in self.variations.items():
+            if per_bin or not curve.multiplies:
+                continue
+            # All samples at once, since few of them are steep.
+            sides = [np.concatenate(side)[:, 0] for side in (variations.low, variations.high)]
+            starts = np.cumsum([0, *map(len, variations.columns[:-1])])
+            rise = np.log(np.maximum(np.maximum(*sides), 1))
+            is_steep = np.add.reduceat(rise * rise, starts) > STEEP**2
+            for member, cells, columns, low, high in compress(variations, is_steep):
+                logs = (np.log(np.maximum(side[:, 0], LEAST_FACTOR)) for side in (low, high))
+                bins = slice(cells.start % self.bins, (cells.stop - 1) % self.bins + 1)
+                steep[member, cells.start] = SteepSample(
+                    member, bins, self.nominal[member, cells], Response(columns, *logs), None
+                )
+        for (curve, per_bin), variations in self.variations.items():
+            for member, cells, columns, low, high in variations if per_bin and steep else ():
+                sample = steep.get((member, cells.start))
+                if sample and not curve.multiplies and (total := sample.nominal.sum()):
+                    changes = Response(columns, low.sum(1) / total - 1, high.sum(1) / total - 1)
+                    steep[member, cells.start] = sample._replace(additive=changes)
+        samples = list(steep.values())
+        return find_inflations(samples, self.shape[0], self.shared, self.bins, self.device)
+
     def _add(self, sample: Sample, member: int, cell: int, columns: Mapping[str, int]) -> None:
         cells = slice(cell, cell + len(sample.nominal))
         self.nominal[member, cells] = sample.nominal
         if sample.floor is not None:
             self.floor[member, cells] = sample.floor
         layers: list[Any] = [columns[name] for name in sample.factors]
-        layers += [[columns[name] for name in each.parameters] for each in sample.bin_factors]
+        layers += [
+            [columns.get(name, -1) for name in each.parameters] for each in sample.bin_factors
+        ]
         for index, layer in enumerate(layers):
             if index == len(self.factors):
                 self.factors.append(np.full(self.shape, -1))
@@ -175,15 +210,16 @@ class BlockBuilder:
             if per_bin:
                 low, high = (_ratio(side, self.nominal[member, cells]) for side in (low, high))
             factors[:, member, columns[:, None] - start, places] = low, high
-        table = _zeros(*factors.shape[1:3], 9, 3, factors.shape[3])
-        table[:, :, [0, 7, 8], 0] = 1
-        member, column, place = np.nonzero((factors != 1).any(0))
-        table[member, column, :, :, place] = coefficients(*factors[:, member, column, place])
+        table = _zeros(*factors.shape[1:3], 9, factors.shape[3])
+        table[:, :, 0] = 1
+        owner, column, place = np.nonzero((factors != 1).any(0))
+        table[owner, column, 1:, place] = coefficients(*factors[:, owner, column, place])
         return Polynomials(
             start=start,
             count=count,
             groups=Groups.of(sizes, self.device),
-            table=self._tensor(table.reshape(*table.shape[:3], -1)),
+            table=self._tensor(table),
+            derivatives=self._tensor(np.hstack(list(derivative_map()))[None]),
             cell_source=self._tensor(source[None]),
         )
 

@@ -25,13 +25,19 @@ if TYPE_CHECKING:
 
 # The share of a rate that one step may take away, to first order.
 _LARGEST_FALL = 0.9
+_LARGE_FACTOR = 10.0
 
 
 class BinnedExpansion(Expansion):
     """A binned model around a batch of points."""
 
     def __init__(
-        self, model: BinnedModel, theta: Tensor, data: Tensor, penalty: Penalty | None, hint: Tensor | None
+        self,
+        model: BinnedModel,
+        theta: Tensor,
+        data: Tensor,
+        penalty: Penalty | None,
+        hint: Tensor | None,
     ) -> None:
         self.model, self.theta, self.data = model, theta, data
         bins, constraints = model.bins, model.constraints
@@ -60,10 +66,10 @@ class BinnedExpansion(Expansion):
         if penalty is not None:
             self._add_penalty(penalty, scarce, data[:, :bins])
 
-        flat = theta.new_zeros(len(theta), bins * model.shared + len(model.local_bin))
-        shared, local = flat.split_with_sizes([bins * model.shared, len(model.local_bin)], 1)
-        self.jacobian = Jacobian(flat, shared.view(len(theta), bins, model.shared), local)
-        self._local_bin = model.local_bin.expand(len(theta), -1)
+        flat = theta.new_zeros(theta.shape[0], bins * model.shared + model.local_bin.shape[0])
+        shared, local = flat.split_with_sizes([bins * model.shared, model.local_bin.shape[0]], 1)
+        self.jacobian = Jacobian(flat, shared.view(theta.shape[0], bins, model.shared), local)
+        self._local_bin = model.local_bin.expand(theta.shape[0], -1)
         self._diagonal = torch.zeros_like(theta)
         # Off the floor of a narrow valley w is large and misleads. The last step's prediction of
         # it does not, and ends up equal. With none, this is the Gauss–Newton method.
@@ -79,11 +85,16 @@ class BinnedExpansion(Expansion):
             constraints.poisson.add(self.prior, terms.curvature[:, bins:] * constraints.scale**2)
         if len(constraints.gaussian):
             offset = constraints.gaussian.take(theta) - data[:, bins + counted :]
-            slope = offset * constraints.precision
+            precision = constraints.precision_at(offset)
+            slope = offset * precision
             self.value = torch.add(self.value, (offset * slope).sum(1), alpha=0.5)
             constraints.gaussian.add(self.gradient, slope)
-            constraints.gaussian.add(self.prior, constraints.precision)
+            constraints.gaussian.add(self.prior, precision)
         self._diagonal += self.prior
+        self._reach = model.reach
+        if (large := theta > _LARGE_FACTOR).any():
+            # A factor can grow without end while another shrinks, along a curved valley.
+            self._reach = (theta / 2).where(large, model.reach)
 
     def hessian_product(self, vector: Tensor) -> Tensor:
         product = self._diagonal * vector
@@ -99,7 +110,7 @@ class BinnedExpansion(Expansion):
         # Local parameters of different bins do not couple, so one product serves one from each.
         probe_of = torch.cat([torch.arange(shared, device=theta.device), shared + model.local_rank])
         probes = torch.nn.functional.one_hot(probe_of).T.to(theta.dtype) if size else theta.T
-        if len(theta) == 1:
+        if theta.shape[0] == 1:
             parts = [self.hessian_product(part) for part in probes.split(model.chunk)]
             products = torch.cat(parts).unsqueeze(0)
         else:
@@ -113,7 +124,9 @@ class BinnedExpansion(Expansion):
         _, shared, local = self.jacobian
         sizes = [shared.shape[2], local.shape[1]]
         # Free factors have no curvature of their own. A trace of the data's makes them invertible.
-        diagonal = self._diagonal.maximum(0.2 * self.prior).maximum(1e-10 * self.information() + 1e-30)
+        diagonal = self._diagonal.maximum(0.2 * self.prior).maximum(
+            1e-10 * self.information() + 1e-30
+        )
         inverse = free / diagonal
         shared_inverse, local_inverse = inverse.split_with_sizes(sizes, 1)
         local_gain = local * local_inverse
@@ -149,17 +162,17 @@ class BinnedExpansion(Expansion):
         return solve
 
     def damp(self, damping: Tensor) -> None:
-        self._diagonal = torch.addcmul(self._diagonal, damping, self.model.reach.reciprocal())
+        self._diagonal = torch.addcmul(self._diagonal, damping, self._reach.square().reciprocal())
 
     def stretch(self, step: Tensor) -> Tensor:
-        return (step / self.model.reach).abs().amax(1, keepdim=True)
+        return (step / self._reach).abs().amax(1, keepdim=True)
 
     def step_range(self) -> tuple[Tensor, Tensor]:
         model, fall = self.model, self.model.reach
         if len(model.constraints.poisson):
             room = self._room[:, model.bins :] / model.constraints.scale
             fall = fall.expand_as(self.theta).index_copy(1, model.constraints.poisson.index, room)
-        return fall, model.reach
+        return fall, self._reach
 
     def trusted_share(self, step: Tensor) -> Tensor:
         room = self._room[:, : self.model.bins]

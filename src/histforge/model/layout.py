@@ -98,7 +98,7 @@ def lay_out(specs: Sequence[Spec]) -> Layout:
     ]
 
     # Parameters of the common samples keep one column; the rest fill columns of their kind.
-    named = {first.poi}.union(*(sample.parameters for samples in common for sample in samples))
+    named = {first.poi or ""}.union(*(sample.parameters for samples in common for sample in samples))
     own_uses = [_uses(channels, edges) for channels in own]
     named_uses = _uses(common, edges)
     for uses in own_uses:
@@ -128,9 +128,7 @@ def lay_out(specs: Sequence[Spec]) -> Layout:
     )
 
 
-def _uses(
-    channels: Iterable[list[Sample]], edges: tuple[int, ...]
-) -> dict[str, tuple[int, int]]:
+def _uses(channels: Iterable[list[Sample]], edges: tuple[int, ...]) -> dict[str, tuple[int, int]]:
     """Return how each parameter is used, and its bin if it acts on only one."""
     uses: dict[str, tuple[int, int]] = {}
     scales: set[str] = set()
@@ -142,7 +140,8 @@ def _uses(
             uses.update(dict.fromkeys(sample.factors, (_FACTOR, _SHARED)))
             for factors in sample.bin_factors:
                 for bin_, name in enumerate(factors.parameters, start):
-                    uses[name] = _merge(uses.get(name), (_LOCAL, bin_))
+                    if name:
+                        uses[name] = _merge(uses.get(name), (_LOCAL, bin_))
     for names, use in ((scales, _SCALE), (morphs, _MORPH), (scales & morphs, _BOTH)):
         uses.update(dict.fromkeys(names, (use, _SHARED)))
     return uses

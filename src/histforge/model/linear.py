@@ -54,9 +54,9 @@ class _LinearFactors(Factors):
 
     def add_jacobian(self, rate: Tensor, jacobian: Jacobian) -> None:
         self._inverse = self._piece.used / self._flat
-        inverse = self._inverse.view(len(rate), self._piece.layers, -1)
+        inverse = self._inverse.view(rate.shape[0], self._piece.layers, -1)
         slopes = (inverse * rate.unsqueeze(1)).flatten(1)
-        jacobian.flat.scatter_add_(1, self._piece.entry.expand(len(rate), -1), slopes)
+        jacobian.flat.scatter_add_(1, self._piece.entry.expand(rate.shape[0], -1), slopes)
 
     def add_diagonal(self, weight: Tensor, diagonal: Tensor) -> None:
         pass
@@ -66,13 +66,13 @@ class _LinearFactors(Factors):
 
     def pull(self, weight: Tensor, vector: Tensor, pushed: Tensor, product: Tensor) -> None:
         terms = weight.transpose(0, 1).flatten(1) * self._inverse
-        product.scatter_add_(1, self._piece.column.expand(len(product), -1), terms)
+        product.scatter_add_(1, self._piece.column.expand(product.shape[0], -1), terms)
 
     def add_sweep(self, grid: Tensor, change: Tensor) -> None:
         pass
 
     def _gather(self, vector: Tensor) -> Tensor:
-        return vector.gather(1, self._piece.column.expand(len(vector), -1))
+        return vector.gather(1, self._piece.column.expand(vector.shape[0], -1))
 
     def _layered(self, flat: Tensor) -> Tensor:
-        return flat.view(len(flat), self._piece.layers, -1).transpose(0, 1)
+        return flat.view(flat.shape[0], self._piece.layers, -1).transpose(0, 1)

@@ -104,10 +104,10 @@ class _Morphed(Factors):
         elif not self._piece.exponential:
             self._relative, self._convexity = self.value[0].reciprocal(), None
         bins = self._piece.bins
-        partial = (rate * self._relative).view(len(rate), -1, bins)
+        partial = (rate * self._relative).view(rate.shape[0], -1, bins)
         for shifts, _, _, slope, _ in self._curves:
-            table = shifts.table.view(len(shifts.table), -1, bins, 2 * shifts.count)
-            if len(table) == 1:
+            table = shifts.table.view(shifts.table.shape[0], -1, bins, 2 * shifts.count)
+            if table.shape[0] == 1:
                 by_bin = partial.permute(2, 0, 1).contiguous()
                 both = torch.bmm(by_bin, table[0].transpose(0, 1)).transpose(0, 1)
             else:
@@ -125,12 +125,11 @@ class _Morphed(Factors):
                 shifts.own(diagonal).addcmul_(even, bend)
 
     def push(self, vector: Tensor) -> Tensor:
-        total = None
+        changes = []
         for shifts, _, _, slope, _ in self._curves:
             part = shifts.own(vector)
-            change = contract(torch.cat([part, part * slope], 1), shifts.table.mT)
-            total = change if total is None else total + change
-        return (total * self._relative).unsqueeze(0)
+            changes.append(contract(torch.cat([part, part * slope], 1), shifts.table.mT))
+        return (sum(changes[1:], changes[0]) * self._relative).unsqueeze(0)
 
     def pull(self, weight: Tensor, vector: Tensor, pushed: Tensor, product: Tensor) -> None:
         if self._convexity is not None:

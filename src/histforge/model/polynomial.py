@@ -6,20 +6,16 @@ The polynomial can pass through zero, so the factors are multiplied, never summe
 from __future__ import annotations
 
 from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from histforge.model.rates import TINY, Factors, Inflations, Jacobian, Piece, contract
+from histforge.model.rates import TINY, Factors, Jacobian, Piece, contract
 
 # A factor of 0 means its limit from above. This is as good, and keeps the logarithm finite.
 LEAST_FACTOR = 1e-30
-# The growth of ln(factor) per standard deviation from which a sample may form a basin of its own.
-_STEEP = 0.7
-_INFLATION_DISTANCES = (1.0, 1.5, 2.2, 3.2)
 _POWERS = np.arange(7.0)
 _DIFFERENTIATE = np.diag(_POWERS[1:], 1)
 # Turns value less 1, slope and curvature at α = +1 and −1 into the coefficients of α to α⁶.
@@ -33,19 +29,23 @@ _MATCH = np.linalg.inv(
 
 
 def coefficients(low: NDArray[np.float64], high: NDArray[np.float64]) -> NDArray[np.float64]:
-    """Return, for each pair of factors, what turns the 9 features of α into f, f′ and f″.
-
-    Beyond ±1 these are relative to the exponential, so f is 1. The shape is (pair, 9, 3).
-    """
+    """Return the coefficients of α to α⁶, then the exponents above 1 and below −1, (pair, 8)."""
     low, high = np.maximum(low, LEAST_FACTOR), np.maximum(high, LEAST_FACTOR)
     up, down = np.log(high), -np.log(low)
     ends = [high - 1, high * up, high * up**2, low - 1, low * down, low * down**2]
-    table = np.ones((len(low), 9, 3))
-    table[:, 1:7, 0] = np.stack(ends, 1) @ _MATCH.T
-    for order in (1, 2):
-        table[:, :7, order] = table[:, :7, order - 1] @ _DIFFERENTIATE.T
-        table[:, 7, order], table[:, 8, order] = up**order, down**order
-    return table
+    return np.column_stack([np.stack(ends, 1) @ _MATCH.T, up, down])
+
+
+def derivative_map() -> NDArray[np.float64]:
+    """Return what turns the features of α into those for f, f′ and f″, shape (3, 9, 9).
+
+    Beyond ±1 they are relative to the exponential: f is 1 and f′ the exponent.
+    """
+    maps = np.zeros((3, 9, 9))
+    for order in range(3):
+        maps[order, :7, :7] = np.linalg.matrix_power(_DIFFERENTIATE, order)
+    maps[0, 7:, 0] = maps[1, 7, 7] = maps[1, 8, 8] = 1
+    return maps
 
 
 @dataclass(frozen=True)
@@ -79,7 +79,8 @@ class Polynomials(Piece):
     """One layer: the product of code 4 factors of a run of parameters.
 
     Attributes:
-        table: Shape (member, parameter, 9, 3 × group × slot).
+        table: 1 and the `coefficients`, shape (member, parameter, 9, group × slot).
+        derivatives: The `derivative_map`, shape (1, 9, 3 × 9).
         cell_source: For each cell its place in (group, slot), shape (1, cell).
     """
 
@@ -87,6 +88,7 @@ class Polynomials(Piece):
     count: int
     groups: Groups
     table: Tensor
+    derivatives: Tensor
     cell_source: Tensor
 
     def at(self, theta: Tensor) -> Factors:
@@ -95,33 +97,6 @@ class Polynomials(Piece):
     def own(self, by_parameter: Tensor, axis: int = 1) -> Tensor:
         """Return the view of a tensor that belongs to these parameters."""
         return by_parameter.narrow(axis, self.start, self.count)
-
-    @cached_property
-    def tables_of_sweeps(self) -> dict[int, Tensor]:
-        """The factors on a grid, by its length. Each model has one grid."""
-        return {}
-
-    @cached_property
-    def inflating(self) -> tuple[Tensor, Tensor, Tensor]:
-        """The steepest ways up for the samples that can grow most.
-
-        These are each move's sample (move), its point (member, move, parameter), and the
-        logarithm of the sample's factor there (member, move).
-        """
-        size = self.table.shape[3] // 3
-        up, down = self.table[:, :, 7, size : 2 * size], -self.table[:, :, 8, size : 2 * size]
-        rise = up.maximum(down).clamp(min=0)
-        steepness = torch.linalg.vector_norm(rise, dim=1, keepdim=True)
-        steep = steepness > _STEEP
-        samples = steep[:, 0].any(0).nonzero()[:, 0]
-        way = (rise.where(up > down, -rise) / steepness).where(steep, 0.0)[..., samples]
-        point = torch.cat([way * distance for distance in _INFLATION_DISTANCES], 2)
-        samples = samples.repeat(len(_INFLATION_DISTANCES))
-        point = point * (point.abs() > 0.1)
-        features, beyond = _features(point)
-        factor = (features * self.table[..., samples].mT).sum(-1)
-        exponent = beyond * up[..., samples].where(beyond > 0, -down[..., samples])
-        return samples, point.mT, ((factor.abs() + TINY).log() + exponent).sum(1)
 
 
 def _features(alpha: Tensor) -> tuple[Tensor, Tensor]:
@@ -138,35 +113,40 @@ class _Product(Factors):
         self._piece = piece
         self._alpha = piece.own(theta)
         features, self._beyond = _features(self._alpha)
-        if len(piece.table) == 1:
-            stacked = torch.bmm(features.transpose(0, 1), piece.table[0])
+        self._inside = features[..., 0]
+        features = (features @ piece.derivatives[0]).unflatten(2, (3, 9))
+        if piece.table.shape[0] == 1:
+            by_parameter = features.permute(1, 2, 0, 3).flatten(1, 2)
+            stacked = torch.bmm(by_parameter, piece.table[0]).unflatten(1, (3, -1))
         else:
-            stacked = (features.unsqueeze(2) @ piece.table).squeeze(2).transpose(0, 1)
+            stacked = (features @ piece.table).permute(1, 2, 0, 3)
         # These have the shape (parameter, batch, group × slot).
-        factor, slope, self._curvature = stacked.chunk(3, -1)
+        factor, slope, self._curvature = stacked.unbind(1)
         self._factor = factor + TINY
         self._log_slope = slope / self._factor
         self._by_member = self._log_slope.transpose(0, 1)
         product = self._factor.prod(0) * self._along(self._beyond).exp()
-        self._product = product
         self.value = self._to_cells(product)
 
     def add_jacobian(self, rate: Tensor, jacobian: Jacobian) -> None:
-        piece, groups, batch = self._piece, self._piece.groups, len(rate)
+        piece, groups, batch = self._piece, self._piece.groups, rate.shape[0]
         by_bin = rate.view(batch, -1, len(groups.place)).mT
         ragged = len(groups.padded) > len(groups.place)
         by_bin = by_bin.index_select(1, groups.padded) if ragged else by_bin
         by_group = by_bin.reshape(batch * groups.count, -1, by_bin.shape[2])
-        log_slope = self._log_slope.reshape(piece.count, len(by_group), -1).permute(1, 2, 0)
+        log_slope = self._log_slope.reshape(piece.count, by_group.shape[0], -1).permute(1, 2, 0)
         slopes = torch.bmm(by_group, log_slope).view(batch, -1, piece.count)
-        piece.own(jacobian.shared, 2).add_(slopes.index_select(1, groups.place) if ragged else slopes)
+        piece.own(jacobian.shared, 2).add_(
+            slopes.index_select(1, groups.place) if ragged else slopes
+        )
 
     def add_diagonal(self, weight: Tensor, diagonal: Tensor) -> None:
         self._weight = weight
         self._summed = self._from_cells(weight)
         log_bend = self._curvature / self._factor
         log_bend.addcmul_(self._log_slope, self._log_slope, value=-1)
-        self._piece.own(diagonal).add_(contract(self._summed, log_bend.permute(1, 2, 0)))
+        bend = contract(self._summed, log_bend.permute(1, 2, 0))
+        self._piece.own(diagonal).addcmul_(bend, self._inside)
 
     def push(self, vector: Tensor) -> Tensor:
         return self._to_cells(self._along(self._piece.own(vector)))
@@ -177,37 +157,31 @@ class _Product(Factors):
 
     def add_sweep(self, grid: Tensor, change: Tensor) -> None:
         piece = self._piece
-        if len(grid) not in piece.tables_of_sweeps:
-            features, beyond = _features(grid)
-            factor, slope, _ = (features @ piece.table).chunk(3, -1)
-            piece.tables_of_sweeps[len(grid)] = (factor * (slope * beyond[:, None]).exp()).mT
-        on_grid = piece.tables_of_sweeps[len(grid)]
         now = self._factor * (self._log_slope * self._beyond.T.unsqueeze(-1)).exp()
-        without = self._summed / now
-        if len(on_grid) == 1:
-            moved = torch.bmm(without, on_grid[0]).transpose(0, 1)
-        else:
-            moved = (without.transpose(0, 1).unsqueeze(2) @ on_grid).squeeze(2)
+        without = (self._summed / now).transpose(0, 1)
+
+        def summed(table: Tensor) -> Tensor:
+            """Sum a table (member, parameter, entry, group × slot) with each α's weights."""
+            if table.shape[0] == 1:
+                return torch.bmm(without.transpose(0, 1), table[0].mT).transpose(0, 1)
+            return (table * without.unsqueeze(2)).sum(3)
+
+        powers = _features(grid)[0][:, :7]
+        moved = summed(piece.table[:, :, :7]) @ powers.T
+        for row, beyond in ((7, grid >= 1), (8, grid <= -1)):
+            moved[..., beyond] = summed((piece.table[:, :, row, None] * grid[beyond, None]).exp())
         slope = contract(self._summed, self._by_member.mT).unsqueeze(-1)
         linear = self._summed.sum(1)[:, None, None] + slope * (grid - self._alpha.unsqueeze(-1))
         piece.own(change).add_(moved - linear)
-
-    def inflations(self) -> Inflations | None:
-        samples, point, log_factor = self._piece.inflating
-        if not len(samples):
-            return None
-        growth = log_factor.exp() / self._product[:, samples].abs()
-        move = (point - self._alpha.unsqueeze(1)) * (point != 0)
-        linear = (move * self._by_member[..., samples].mT).sum(-1)
-        change = self._summed[:, samples] * (growth - 1 - linear)
-        return Inflations(self._piece.start, point, change, growth)
 
     def _along(self, vector: Tensor) -> Tensor:
         return contract(vector, self._by_member)
 
     def _to_cells(self, by_group: Tensor) -> Tensor:
-        return by_group.gather(1, self._piece.cell_source.expand(len(by_group), -1)).unsqueeze(0)
+        return by_group.gather(1, self._piece.cell_source.expand(by_group.shape[0], -1)).unsqueeze(
+            0
+        )
 
     def _from_cells(self, cells: Tensor) -> Tensor:
-        summed = cells.new_zeros(len(cells), self._factor.shape[2])
-        return summed.scatter_add_(1, self._piece.cell_source.expand(len(cells), -1), cells)
+        summed = cells.new_zeros(cells.shape[0], self._factor.shape[2])
+        return summed.scatter_add_(1, self._piece.cell_source.expand(cells.shape[0], -1), cells)

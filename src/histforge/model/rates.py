@@ -32,21 +32,6 @@ class Jacobian(NamedTuple):
     local: Tensor
 
 
-class Inflations(NamedTuple):
-    """Moves of the parameters from `start` onwards.
-
-    Attributes:
-        point: Where they go, shape (member, move, parameter); 0 for those that stay.
-        change: In Σ weight · x / x₀ beyond first order, shape (batch, move).
-        growth: The factor on the sample, likewise.
-    """
-
-    start: int
-    point: Tensor
-    change: Tensor
-    growth: Tensor
-
-
 class Factors(ABC):
     """A piece at a batch of points. `value` has the shape (layer, batch, cell).
 
@@ -81,10 +66,6 @@ class Factors(ABC):
         `change` has the shape (batch, parameter, grid point), for a move to that point.
         """
 
-    def inflations(self) -> Inflations | None:
-        """Return moves of many parameters at once that multiply one sample many times over."""
-        return None
-
 
 @dataclass(frozen=True, kw_only=True)
 class Tables:
@@ -94,7 +75,7 @@ class Tables:
         """Return the record with one entry per given member."""
 
         def pick(value: object) -> object:
-            if isinstance(value, Tensor) and len(value) > 1:
+            if isinstance(value, Tensor) and value.shape[0] > 1:
                 return value.index_select(0, members)
             if isinstance(value, Tables):
                 return value.select(members)
@@ -134,9 +115,9 @@ class Cells:
     def __init__(self, block: Block, theta: Tensor) -> None:
         self._block = block
         self.factors = [piece.at(theta) for piece in block.pieces]
-        self.rate = block.constant.expand(len(theta), -1)
+        self.rate = block.constant.expand(theta.shape[0], -1)
         for factors in self.factors:
-            for layer in factors.value:
+            for layer in factors.value.unbind():
                 self.rate = self.rate * layer
         self.total = self._by_bin(self.rate)
 
@@ -155,7 +136,7 @@ class Cells:
         """Return the change in the totals along a vector, and the pieces' relative changes."""
         pushed = [factors.push(vector) for factors in self.factors]
         layers = torch.cat(pushed) if len(pushed) > 1 else pushed[0]
-        relative = layers.sum(0) if len(layers) > 1 else layers[0]
+        relative = layers.sum(0) if layers.shape[0] > 1 else layers[0]
         return self._by_bin(self.rate * relative), [layers, *pushed]
 
     def pull(self, slope: Tensor, vector: Tensor, pushed: list[Tensor], product: Tensor) -> None:
@@ -166,7 +147,9 @@ class Cells:
             # Not the sum less the layer itself: next to a zero factor that would lose the rest.
             others = (self._block.others[0] @ layers.flatten(1)).view_as(layers)
             weight = torch.addcmul(weight, self._weight, others)
-        parts = weight.split_with_sizes([len(part) for part in own]) if len(own) > 1 else [weight]
+        parts = (
+            weight.split_with_sizes([part.shape[0] for part in own]) if len(own) > 1 else [weight]
+        )
         for factors, part, changes in zip(self.factors, parts, own, strict=True):
             factors.pull(part, vector, changes, product)
 
@@ -176,15 +159,15 @@ class Cells:
 
     def _by_bin(self, cells: Tensor) -> Tensor:
         slots = self._block.slots
-        return cells.view(len(cells), slots, -1).sum(1) if slots > 1 else cells
+        return cells.view(cells.shape[0], slots, -1).sum(1) if slots > 1 else cells
 
     def _times_rate(self, by_bin: Tensor) -> Tensor:
-        rate = self.rate.view(len(self.rate), self._block.slots, -1)
+        rate = self.rate.view(self.rate.shape[0], self._block.slots, -1)
         return (rate * by_bin.unsqueeze(1)).flatten(1)
 
 
 def contract(vectors: Tensor, matrices: Tensor) -> Tensor:
     """Return each row times its own matrix, or times the only one."""
-    if len(matrices) == 1:
+    if matrices.shape[0] == 1:
         return vectors @ matrices[0]
     return torch.bmm(vectors.unsqueeze(1), matrices).squeeze(1)

@@ -29,17 +29,17 @@ _REACHES = (0.15, 0.35, 0.6, 0.9, 1.3, 1.8, 2.5, 3.5, 4.8)
 GRID = (*(-reach for reach in reversed(_REACHES)), *_REACHES)
 # The share of its constraint's rise that a parameter must keep. The rest is a margin for the
 # products of different parameters, which the bound leaves out.
-_SAFE_SHARE = 0.4
+_SAFE_SHARE = 0.25
 _MOST_SINGLE_MOVES = 12
-_MOST_INFLATIONS = 6
+_MOST_INFLATIONS = 4
 # How many standard deviations from zero a revived factor starts.
 _REVIVAL = 6.0
 # A loss of convexity, or a doubled half deviance, that makes a small model suspect.
-_WOBBLE, _STRAINED = 0.3, 30.0
+_WOBBLE, _STRAINED = 0.2, 30.0
 # Scattered starts vary this many of the least convex parameters. Where that is all of them the
 # starts are both cheap and telling, so there are more, and on less suspicion.
 _SCATTERED_PARAMETERS = 12
-_SCATTERED_STARTS, _SCATTERED_STARTS_OF_SMALL_MODELS = 6, 32
+_SCATTERED_STARTS, _SCATTERED_STARTS_OF_SMALL_MODELS = 4, 32
 
 
 def suspect_starts(
@@ -93,27 +93,29 @@ class _Screen:
         return found
 
     def inflations(self) -> list[Restarts]:
-        """Blow up each sample that the data ask more of, as far as could be afforded."""
-        found = []
-        for block in self.expansion.varying:
-            for factors in block.factors:
-                if (moves := factors.inflations()) is None:
-                    continue
-                span = slice(moves.start, moves.start + moves.point.shape[2])
-                now, prior = self.theta[:, None, span], self.expansion.prior[:, None, span]
-                point = moves.point.where((moves.point != 0) & self.free[:, None, span], now)
-                cost = (prior * (point - self.centre[:, None, span]).square()).sum(2) / 2
-                score = moves.change + (prior * (point - now).square()).sum(2) / 4
-                worthwhile = (score < 0) & (cost < self.budget) & (moves.growth > 3)
-                if not worthwhile.any():
-                    continue
-                # The moves come by distance, then by sample; one restart per sample.
-                by_sample = score.where(worthwhile, math.inf).view(len(score), 4, -1)
-                score, distance = by_sample.min(1)
-                owner, sample = _most_negative(score, _MOST_INFLATIONS)
-                starts = self.theta[owner]
-                starts[:, span] = point[owner, distance[owner, sample] * score.shape[1] + sample]
-                found.append(Restarts(owner, starts))
+        """Inflate each sample whose bins would gain more by it than the constraints lose."""
+        shared, found = self.model.shared, []
+        now, prior, centre, free = (
+            part[:, None, None, :shared]
+            for part in (self.theta, self.expansion.prior, self.centre, self.free)
+        )
+        slope, total = self.expansion.slope[:, None, None], self.expansion.total[:, None, None]
+        for moves in self.model.inflations:
+            moved = (moves.point != 0) & free
+            point = moves.point.where(moved, now)
+            cost = (prior * (moves.point - centre).square() * moved).sum(3) / 2
+            gain = -(moves.shift * slope).sum(3)
+            worthwhile = (gain > cost / 2) & (cost < 0.7 * self.budget.unsqueeze(1))
+            if not worthwhile.any():
+                continue
+            # Of each way, the distance at which the sample is about as large as all the others.
+            size = (moves.shift / (total.abs() + 1)).abs().amax(3)
+            misfit, distance = (size / 0.7).log().abs().where(worthwhile, math.inf).min(2)
+            cost = cost.expand_as(size).gather(2, distance.unsqueeze(2)).squeeze(2)
+            owner, way = _most_negative((-1 / cost).where(misfit < math.inf, 0.0), _MOST_INFLATIONS)
+            starts = self.theta[owner]
+            starts[:, :shared] = point[owner, way, distance[owner, way]]
+            found.append(Restarts(owner, starts))
         return found
 
     def revivals(self) -> list[Restarts]:
@@ -139,13 +141,17 @@ class _Screen:
         convexity = (self.change / (self.rise + 1e-30)).where(self.open, math.inf).amin(2)
         small = self.alphas.sum(1) <= _SCATTERED_PARAMETERS
         suspect = suspect | (convexity.amin(1) < -_WOBBLE) | (self.budget[:, 0] > _STRAINED)
-        count = (small & (suspect | thorough)) * _SCATTERED_STARTS_OF_SMALL_MODELS
-        count = count.maximum(thorough * _SCATTERED_STARTS)
+        count = (suspect | thorough) * _SCATTERED_STARTS_OF_SMALL_MODELS
+        count = count.where(small, thorough * _SCATTERED_STARTS)
         if not count.any():
             return []
         pattern = _pattern().to(self.theta.device)
-        owner, index = (torch.arange(len(pattern), device=count.device) < count[:, None]).nonzero().T
-        ranking = convexity.nan_to_num(0.0, 1e9).where(self.alphas[:, : self.model.shared], math.inf)
+        owner, index = (
+            (torch.arange(len(pattern), device=count.device) < count[:, None]).nonzero().T
+        )
+        ranking = convexity.nan_to_num(0.0, 1e9).where(
+            self.alphas[:, : self.model.shared], math.inf
+        )
         _, columns = ranking.topk(min(_SCATTERED_PARAMETERS, ranking.shape[1]), largest=False)
         # A poor fit leaves room for minima further out.
         spread = (self.budget / _SCATTERED_PARAMETERS).sqrt().clamp(0.8, 2.0)

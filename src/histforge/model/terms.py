@@ -116,9 +116,22 @@ class Constraints(Tables):
     Attributes:
         scale: Each Poisson term's count per unit of its parameter, shape (member, term).
         precision: Each Gaussian term's 1/σ², shape (member, term).
+        precision_below: The same for a parameter below its measurement, if any differs.
     """
 
     poisson: Columns
     scale: Tensor
     gaussian: Columns
     precision: Tensor
+    precision_below: Tensor | None
+
+    def precision_at(self, offset: Tensor) -> Tensor:
+        """Return 1/σ² for parameters that lie this far above their measurements."""
+        if self.precision_below is None:
+            return self.precision.squeeze(0)
+        return self.precision.squeeze(0).where(offset >= 0, self.precision_below.squeeze(0))
+
+    def widths(self) -> tuple[Tensor, Tensor]:
+        """Return σ above and below."""
+        below = self.precision if self.precision_below is None else self.precision_below
+        return self.precision.squeeze(0).rsqrt(), below.squeeze(0).rsqrt()

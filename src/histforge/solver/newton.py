@@ -7,6 +7,7 @@ backtracks at its own pace, so nobody waits for another's line search.
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, fields, replace
 from typing import NamedTuple, Self
 
@@ -51,7 +52,7 @@ class Minimum:
             self.multiplier[index] = other.multiplier
 
 
-class _Trial(NamedTuple):
+class Trial(NamedTuple):
     """What an expansion says at a trial point. Scalars have the shape (batch, 1)."""
 
     merit: Tensor
@@ -79,7 +80,11 @@ class _Line(NamedTuple):
 
 
 def minimise(
-    problem: Problem, start: Tensor, rows: Tensor | None = None, tolerance: float = TOLERANCE
+    problem: Problem,
+    start: Tensor,
+    rows: Tensor | None = None,
+    tolerance: float = TOLERANCE,
+    give_up: Callable[[int, Tensor, Trial], Tensor] | None = None,
 ) -> Minimum:
     """Return the local minimum that each start leads to.
 
@@ -87,6 +92,8 @@ def minimise(
         start: Shape (batch, parameter).
         rows: The row of the problem that each start belongs to; by default its own position.
         tolerance: The Newton decrement at which to stop.
+        give_up: Takes the iteration, the positions of the members that are left and their
+            trials, and says which are not worth finishing.
     """
     size = len(start)
     places = torch.arange(size, device=start.device)
@@ -110,7 +117,9 @@ def minimise(
     calm, hint = zeros, zeros[:, :0]
 
     for iteration in range(MAX_ITERATIONS if size else 0):
-        trial, update = _try(problem, rows, point, penalty, hint, line.damping, iteration, tolerance)
+        trial, update = _try(
+            problem, rows, point, penalty, hint, line.damping, iteration, tolerance
+        )
         rounding = torch.add(line.slope * line.share * 1e-4 + 1e-9, line.merit.abs(), alpha=1e-13)
         better = trial.merit < line.merit + rounding
         done = better & trial.converged
@@ -126,7 +135,10 @@ def minimise(
             calm = (calm + 1) * done
             done = done & ((calm > 1) | ~(problem.kinks & (point.abs() <= _KINK)).any(-1, True))
 
-        ended = (done | (line.share < 1e-12))[:, 0]
+        ended = done | (line.share < 1e-12)
+        if give_up is not None:
+            ended |= better & give_up(iteration, places, trial)
+        ended = ended[:, 0]
         if not ended.any():
             continue
         index = ended.nonzero()[:, 0]
@@ -148,10 +160,12 @@ def minimise(
     return result
 
 
-def _advance(line: _Line, trial: _Trial, point: Tensor, better: Tensor) -> tuple[_Line, Tensor]:
+def _advance(line: _Line, trial: Trial, point: Tensor, better: Tensor) -> tuple[_Line, Tensor]:
     """Return the line search after a trial, and the next trial point."""
     ones = torch.ones_like(line.share)
-    fresh = _Line(point, trial.merit, trial.slope, trial.target, ones, ones - 1, trial.hint, trial.damping)
+    fresh = _Line(
+        point, trial.merit, trial.slope, trial.target, ones, ones - 1, trial.hint, trial.damping
+    )
     if better.all():
         return fresh, trial.target
     # In a narrow curved valley a good step lands on the wall, and the next one comes back down.
@@ -206,7 +220,7 @@ def _try(
     damping: Tensor,
     iteration: int,
     tolerance: float,
-) -> tuple[_Trial, _Update | None]:
+) -> tuple[Trial, _Update | None]:
     if len(rows) <= problem.chunk:
         return _try_chunk(problem, rows, point, penalty, hint, damping, iteration, tolerance)
     trials, updates = [], []
@@ -214,13 +228,15 @@ def _try(
     for start in range(0, len(rows), length):
         part = slice(start, start + length)
         own = penalty and Penalty(*(field[part] for field in penalty))
-        trial, update = _try_chunk(problem, rows[part], point[part], own, hint[part], damping[part], iteration, tolerance)
+        trial, update = _try_chunk(
+            problem, rows[part], point[part], own, hint[part], damping[part], iteration, tolerance
+        )
         trials.append(trial)
         if own is not None:
             never = torch.zeros_like(trial.converged)
             updates.append(update or _Update(*own, never, never))
     joined = _Update(*map(torch.cat, zip(*updates, strict=True))) if updates else None
-    return _Trial(*map(torch.cat, zip(*trials, strict=True))), joined
+    return Trial(*map(torch.cat, zip(*trials, strict=True))), joined
 
 
 def _try_chunk(
@@ -232,20 +248,21 @@ def _try_chunk(
     damping: Tensor,
     iteration: int,
     tolerance: float,
-) -> tuple[_Trial, _Update | None]:
+) -> tuple[Trial, _Update | None]:
     low, high = problem.low.index_select(0, rows), problem.high.index_select(0, rows)
     if problem.kinks is not None:
         low = torch.where(problem.kinks & (point > 0), low.clamp(min=_KINK), low)
         high = torch.where(problem.kinks & (point < 0), high.clamp(max=-_KINK), high)
     expansion = problem.expand(rows, point, penalty, hint)
     merit = expansion.value.unsqueeze(1)
+    effort = 4 + iteration // 2 if tolerance <= TOLERANCE else 1 + iteration // 3
     # Small values are wanted to many digits. Members that crawl along a flat valley get leeway.
-    tolerance = max(tolerance, min(tolerance * 2.0 ** (iteration - 25), 1e-6))
+    tolerance = max(tolerance, min(tolerance * 1.5 ** (iteration - 25), 1e-9 * 1.1**iteration))
     size = merit.abs()
     negligible = torch.add(size.clamp(1e-5, 1) * tolerance, size, alpha=1e-14)
     if damping.any():
         expansion.damp(damping)
-    target, decrement, step = newton_step(expansion, point, low, high, negligible, 4 + iteration // 2)
+    target, decrement, step = newton_step(expansion, point, low, high, negligible, effort)
     decrement, hint = decrement * (1 + damping), expansion.hint(step)
     damping = ((1 + damping) * expansion.stretch(step).clamp(0.1, 1e3) - 1).clamp(0, 1e12)
     slope = dot(expansion.gradient, target - point)
@@ -256,7 +273,9 @@ def _try_chunk(
         merit, slope = merit * scale, slope * scale
     # A step that is not a number spoils the trial as a value that is not one does.
     merit = torch.add(merit, slope, alpha=0).nan_to_num(math.inf, math.inf, math.inf)
-    return _Trial(merit, slope, decrement, converged, target, expansion.gradient, hint, damping), update
+    return Trial(
+        merit, slope, decrement, converged, target, expansion.gradient, hint, damping
+    ), update
 
 
 def _next_penalty(expansion: Expansion, penalty: Penalty, decrement: Tensor) -> _Update | None:
@@ -267,8 +286,9 @@ def _next_penalty(expansion: Expansion, penalty: Penalty, decrement: Tensor) -> 
         return None
     scale = penalty.scale.maximum(expansion.slack_scale())
     off = change / penalty.stiffness > (1e-7 * scale).minimum(1e-6 + 1e-13 * scale)
-    off &= scale > 1e-25
+    gap = change.square() / penalty.stiffness
+    off = (off | (gap > 1e-8 + 10 * decrement)) & (scale > 1e-25)
     stiffer = (10 * penalty.stiffness).maximum(30 / scale.square())
-    due = decrement < 0.03 * dot(change, change / penalty.stiffness)
+    due = decrement < 0.03 * gap.sum(-1, keepdim=True)
     stiffness, scale = stiffer.where(off, penalty.stiffness), scale.where(off, penalty.scale)
     return _Update(force, stiffness, scale, off.any(-1, keepdim=True), due)

@@ -29,6 +29,7 @@ class Penalty(NamedTuple):
                 a wall for Newton's method when the barrier is small.
         """
         push = self.multiplier - self.stiffness * slack
+        logarithm: Tensor | float
         if barrier is None or not barrier.any():
             force, logarithm, curvature = push.clamp(min=0), 0.0, self.stiffness * (push > 0)
         else:

@@ -7,37 +7,46 @@ import math
 import torch
 from torch import Tensor
 
-from histforge.solver.newton import Minimum, minimise
+from histforge.solver.newton import Minimum, Trial, minimise
 from histforge.solver.problem import Penalty, Problem, Restarts
 
 MAX_ROUNDS = 8
 # Restarts only have to show which basin they are in, and roughly how deep it is.
 _ROUGH_TOLERANCE = 1e-4
 _DISTINCT = 0.1
+_NEAR = 0.15
+_HOPELESS = 2.0
 
 
 def search_globally(problem: Problem, best: Minimum) -> Minimum:
     """Improve the minimum of each row of a problem in place, and return it."""
     rows = (~best.value.isnan()).nonzero()[:, 0]
     for _ in range(MAX_ROUNDS):
-        thorough = best.rival >= 0
-        restarts = _suggested(problem, best, rows, thorough)
+        restarts = _suggested(problem, best, rows)
         if restarts is None:
             break
-        again = torch.zeros_like(thorough)
-        again[try_restarts(problem, best, restarts)] = True
-        rows = (again | ((best.rival >= 0) & ~thorough)).nonzero()[:, 0]
+        rows = try_restarts(problem, best, restarts)
     return best
 
 
 def try_restarts(problem: Problem, best: Minimum, restarts: Restarts) -> Tensor:
     """Put into `best` what restarts find below it, and return the rows that improved."""
     owner = restarts.owner
-    found = minimise(problem, restarts.point, owner, _ROUGH_TOLERANCE)
-    value = found.value.nan_to_num(math.inf, math.inf)
     known, known_value = best.point[owner], best.value[owner].nan_to_num(math.inf, math.inf)
-    moved = (found.point - known).abs() / (1 + known.abs())
-    distance, parameter = moved.max(-1)
+    scale = 1 / (1 + known.abs())
+    near = (0.3 * ((restarts.point - known).abs() * scale).amax(1)).clamp(max=_NEAR)
+
+    def give_up(iteration: int, places: Tensor, trial: Trial) -> Tensor:
+        """Drop restarts that are heading home, or that stay far above it."""
+        distance = ((trial.target - known[places]).abs() * scale[places]).amax(1)
+        excess = trial.merit[:, 0] - known_value[places]
+        home = (distance < near[places]) & (excess > -1e-3)
+        hopeless = (excess - 2 * trial.decrement[:, 0] > _HOPELESS) & (iteration > 0)
+        return (home | hopeless).unsqueeze(1) & (trial.merit < 1e90)
+
+    found = minimise(problem, restarts.point, owner, _ROUGH_TOLERANCE, give_up)
+    value = found.value.nan_to_num(math.inf, math.inf)
+    distance, parameter = ((found.point - known).abs() * scale).max(1)
     margin = 1e-3 + 1e-9 * value.abs()
     elsewhere = ((distance > _DISTINCT) | (value < known_value - margin)) & value.isfinite()
     if not elsewhere.any():
@@ -60,7 +69,7 @@ def try_restarts(problem: Problem, best: Minimum, restarts: Restarts) -> Tensor:
     return owner[winner[lower]]
 
 
-def _suggested(problem: Problem, best: Minimum, rows: Tensor, thorough: Tensor) -> Restarts | None:
+def _suggested(problem: Problem, best: Minimum, rows: Tensor) -> Restarts | None:
     found = []
     for part in rows.split(problem.chunk) if len(rows) else ():
         penalty = None
@@ -68,7 +77,7 @@ def _suggested(problem: Problem, best: Minimum, rows: Tensor, thorough: Tensor) 
             multiplier = best.multiplier[part]
             penalty = Penalty(multiplier, torch.ones_like(multiplier), multiplier)
         expansion = problem.expand(part, best.point[part], penalty, None)
-        restarts = expansion.restarts(problem.low[part], problem.high[part], thorough[part])
+        restarts = expansion.restarts(problem.low[part], problem.high[part], best.rival[part] >= 0)
         if restarts is not None:
             found.append((part[restarts.owner], restarts.point))
     return Restarts(*map(torch.cat, zip(*found, strict=True))) if found else None

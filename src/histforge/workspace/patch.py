@@ -86,8 +86,7 @@ def apply_patch(document: Any, patch: Patch) -> Any:
             else:
                 steps = [operation]
             for step in steps:
-                document = _own_path(document, step["path"], owned)
-                document = jsonpatch.apply_patch(document, [step], in_place=True)
+                document = _apply_step(_own_path(document, step["path"], owned), step)
         except (
             jsonpatch.JsonPatchException,
             jsonpointer.JsonPointerException,
@@ -96,6 +95,16 @@ def apply_patch(document: Any, patch: Patch) -> Any:
             ValueError,
         ) as error:
             raise _failure(document, patch, index, error) from None
+    return document
+
+
+def _apply_step(document: Any, step: dict[str, Any]) -> Any:
+    if step["op"] not in ("add", "replace") or not step["path"]:
+        return jsonpatch.apply_patch(document, [step], in_place=True)
+    # jsonpatch would spend most of a scan copying the values, which nothing here ever changes.
+    jsonpatch.apply_patch(document, [{**step, "value": None}], in_place=True)
+    parent, key = jsonpointer.JsonPointer(step["path"]).to_last(document)
+    parent[-1 if key == "-" and isinstance(parent, list) else key] = step["value"]
     return document
 
 

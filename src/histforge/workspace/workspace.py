@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import hashlib
 import json
+import os
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from histforge.errors import DigestError, InputError, Problem, suggest
-from histforge.formats import read_document
+from histforge.formats import read_document, read_source
 from histforge.formats.base import Reading
 from histforge.formats.text import Source, collector_paused, read_json
 from histforge.spec import Spec
@@ -168,12 +169,21 @@ class Workspace:
         return replace(patch, operations=operations) if self.format == "pyhf" else patch
 
 
-def load(source: Source | Workspace) -> Workspace:
+def load(
+    source: Source | Workspace,
+    *,
+    basedir: str | os.PathLike[str] | None = None,
+    mass: float | None = None,
+) -> Workspace:
     """Read and check a workspace from a path, a stream, stdin ("-") or a dict.
 
     Files may be gzipped. The format is told from the content.
+
+    Args:
+        basedir: For XML and datacards, the folder that the paths inside start from.
+        mass: For datacards, the value of $MASS.
     """
     if isinstance(source, Workspace):
         return source
     with collector_paused():
-        return Workspace(read_document(*read_json(source)))
+        return Workspace(read_source(source, basedir=basedir, mass=mass))

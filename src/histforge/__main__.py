@@ -1,0 +1,6 @@
+"""`python -m histforge`."""
+
+from histforge.cli import main
+
+if __name__ == "__main__":
+    main(prog_name="histforge")

@@ -1,0 +1,137 @@
+"""The options that every command on a workspace shares."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import wraps
+from typing import Any
+
+import click
+
+import histforge as hf
+
+Command = Callable[..., Any]
+
+
+def _apply(command: Command, *decorators: Callable[[Command], Command]) -> Command:
+    for decorator in reversed(decorators):
+        command = decorator(command)
+    return command
+
+
+def reading_options(command: Command) -> Command:
+    """Add `basedir`, `mass`, `verify`, `measurement` and `poi`."""
+    return _apply(
+        command,
+        click.option("--measurement", help="The measurement, or in HS3 the analysis, to use."),
+        click.option("--poi", help="A parameter of interest in place of the file's."),
+        click.option("--verify/--no-verify", default=True, help="Check a patchset's digest."),
+        click.option("--basedir", help="Where the paths in XML or a datacard start from."),
+        click.option("--mass", type=float, help="The value of $MASS in a datacard."),
+    )
+
+
+def takes_workspace(command: Command) -> Command:
+    """Pass a command the patched `workspace`, with the chosen `measurement` and `poi`."""
+
+    @wraps(command)
+    def loading(
+        workspace: str,
+        patch: tuple[str, ...],
+        patchset: str | None,
+        name: str | None,
+        verify: bool,
+        basedir: str | None,
+        mass: float | None,
+        **options: Any,
+    ) -> Any:
+        if (patchset is None) != (name is None):
+            raise click.UsageError("--patchset and --name go together")
+        loaded = hf.load(workspace, basedir=basedir, mass=mass)
+        points = [hf.load_patchset(patchset)[name]] if patchset and name is not None else []
+        loaded = loaded.patch(*points, *patch, verify=verify, measurement=options["measurement"])
+        return command(workspace=loaded, **options)
+
+    return _apply(
+        loading,
+        click.argument("workspace", default="-"),
+        click.option("-p", "--patch", multiple=True, help="A JSON Patch to apply; repeatable."),
+        click.option("--patchset", help="A patchset to take the signal from."),
+        click.option("--name", help="The point of the patchset."),
+        reading_options,
+    )
+
+
+def takes_model(command: Command) -> Command:
+    """Pass a command the compiled `model`."""
+
+    @wraps(command)
+    def compiling(
+        workspace: hf.Workspace,
+        measurement: str | None,
+        poi: str | None,
+        device: str,
+        threads: int,
+        interpolation: dict[str, str],
+        fix: dict[str, str],
+        bound: dict[str, str],
+        **options: Any,
+    ) -> Any:
+        model = workspace.compile(
+            measurement, poi, device, interpolation=interpolation, threads=threads
+        )
+        try:
+            fixed = {name: float(value) for name, value in fix.items()}
+            bounds = {name: _bounds(value) for name, value in bound.items()}
+        except ValueError:
+            raise click.UsageError("write --fix NAME=1.5 and --bound NAME=-2:2") from None
+        return command(model=model.with_parameters(fixed, bounds), **options)
+
+    def pairs(flag: str, metavar: str, text: str) -> Callable[[Command], Command]:
+        return click.option(flag, multiple=True, metavar=metavar, callback=_pairs, help=text)
+
+    return _apply(
+        compiling,
+        takes_workspace,
+        device_option,
+        click.option("--threads", default=1, help="CPU threads per fit.", show_default=True),
+        pairs("--fix", "NAME=VALUE", "Hold a parameter at a value; repeatable."),
+        pairs("--bound", "NAME=LOW:HIGH", "Bound a parameter; either end may be empty."),
+        pairs("--interpolation", "TYPE=CODE", "Such as normsys=code1 or histosys=code0."),
+        *(
+            click.option(flag, multiple=True, hidden=True, expose_value=False, callback=_notice)
+            for flag in ("--backend", "--optimizer", "--optconf")
+        ),
+    )
+
+
+device_option = click.option("--device", default="cpu", help="cpu, cuda or cuda:N.")
+search_option = click.option(
+    "--global-search/--single-start",
+    default=True,
+    help="Find the lowest minimum, or the nearest one as other tools do.",
+)
+
+
+def numbers(_: click.Context, __: click.Parameter, text: str | None) -> list[float] | None:
+    """Parse an option that is a list of numbers with commas."""
+    try:
+        return None if text is None else [float(part) for part in text.split(",")]
+    except ValueError:
+        raise click.BadParameter("write numbers with commas between them") from None
+
+
+def _pairs(_: click.Context, parameter: click.Parameter, items: tuple[str, ...]) -> dict[str, str]:
+    if not all("=" in item for item in items):
+        raise click.BadParameter(f"write {parameter.metavar}")
+    return {item.rpartition("=")[0]: item.rpartition("=")[2] for item in items}
+
+
+def _bounds(text: str) -> tuple[float | None, float | None]:
+    low, high = (float(end) if end else None for end in text.split(":"))
+    return low, high
+
+
+def _notice(_: click.Context, parameter: click.Parameter, values: tuple[str, ...]) -> None:
+    if values:
+        click.echo(f"Note: {parameter.opts[0]} is ignored: histforge has one engine.", err=True)

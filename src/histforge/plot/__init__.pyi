@@ -1,0 +1,1 @@
+from .mass_plane import exclusion as exclusion
