@@ -1,0 +1,1 @@
+"""Tests that take their distributions from pseudo-experiments."""
