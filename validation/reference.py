@@ -4,6 +4,8 @@ import json
 import os
 from pathlib import Path
 
+from numpy.testing import assert_allclose
+
 import histforge as hf
 
 DATA = Path(os.environ.get("HISTFORGE_DATA", Path(__file__).parents[2] / "shared" / "data"))
@@ -50,3 +52,38 @@ def _yields_patch(document, yields):
         }
         for channel, values in yields.items()
     ]
+
+
+def beats_reference(result, expected):
+    """Return whether some fit found a lower minimum than the reference, and none a higher one.
+
+    The Asimov data depend on the background fit, so their fits compare only where that agrees.
+    """
+    ours, theirs = result["half_deviance"], expected["half_deviance"]
+    gaps = {fit: ours[fit] - theirs[fit] for fit in theirs}
+    if gaps["background"] < -1e-5:
+        del gaps["asimov"]
+    return min(gaps.values()) < -1e-5 and max(gaps.values()) < 1e-4
+
+
+def assert_matches(result, expected):
+    """Hold a result with the keys of `cls`, and perhaps `p0` and `limit`, to its reference."""
+    if beats_reference(result, expected):
+        return
+    if not expected.get("settled", True):
+        assert (result["CLs_obs"] < 0.05) == (expected["cls_obs"] < 0.05)
+        return
+    ours, theirs = (
+        [result["CLs_obs"], *result["CLs_exp"]],
+        [expected["cls_obs"], *expected["cls_exp"]],
+    )
+    assert_allclose(ours, theirs, rtol=2e-4, atol=1e-6)
+    if "Z" in result:
+        assert_allclose(result["Z"], expected["z"], rtol=0, atol=1e-3)
+    if "limit_obs" not in result:
+        return
+    limits = [result["limit_obs"], *result["limit_exp"]]
+    if "limit_obs" in expected:
+        assert_allclose(limits, [expected["limit_obs"], *expected["limit_exp"]], rtol=1e-3)
+    if exists := expected.get("limit_exists"):
+        assert [limit is not None for limit in limits] == [exists["obs"], *exists["exp"]]

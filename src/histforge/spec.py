@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
-from histforge.errors import Problem, suggest
+from histforge.errors import InputError, Problem, suggest
 from histforge.formula import Formula
 
 
@@ -31,6 +31,7 @@ CODE2 = Curve("parabola", multiplies=False)
 CODE4 = Curve("polynomial", multiplies=True)
 CODE4P = Curve("smooth", multiplies=False)
 CURVES = {"code0": CODE0, "code1": CODE1, "code2": CODE2, "code4": CODE4, "code4p": CODE4P}
+_CODES = {"histosys": ("code0", "code2", "code4p"), "normsys": ("code1", "code4")}
 
 
 # Models hold these by the ten thousand, and named tuples are the quickest records to make.
@@ -53,11 +54,15 @@ class Scale(NamedTuple):
 
 
 class BinFactors(NamedTuple):
-    """One parameter per bin that multiplies the sample; "" for none. Only writers read `kind`."""
+    """One parameter per bin that multiplies the sample; "" for none.
+
+    Only writers read the kind, and the sample's own absolute uncertainties.
+    """
 
     name: str
     parameters: tuple[str, ...]
     kind: Literal["shapefactor", "shapesys", "staterror"]
+    uncertainties: tuple[float, ...] = ()
 
 
 class Gaussian(NamedTuple):
@@ -142,6 +147,7 @@ class Spec:
     Attributes:
         constraints: The auxiliary measurement of each constrained parameter, by name.
         poi: The parameter of interest. In a background-only model it names no parameter.
+        groups: Named sets of parameters.
         source: The file to name in messages.
     """
 
@@ -149,11 +155,53 @@ class Spec:
     parameters: tuple[Parameter, ...]
     constraints: dict[str, Gaussian | Poisson]
     poi: str | None = None
+    groups: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     source: str = ""
+
+    @property
+    def shape_key(self) -> object:
+        """What else than channels and POI two Specs must share to be compiled together."""
+        return None
 
     def samples(self) -> Iterator[Sample]:
         """Yield the samples of every channel."""
         return (sample for channel in self.channels for sample in channel.samples)
+
+    def without(self, channels: Collection[str]) -> Spec:
+        """Return the model without some channels, and without the parameters only they have."""
+        names = [channel.name for channel in self.channels]
+        for name in set(channels).difference(names):
+            raise InputError.of(f"no channel {name!r}", suggest(name, names), file=self.source)
+        kept = replace(self, channels=tuple(c for c in self.channels if c.name not in channels))
+        if not kept.channels:
+            raise InputError.of("no channel is left", "Keep at least one", file=self.source)
+        used = frozenset().union(*(sample.parameters for sample in kept.samples()))
+        return replace(
+            kept,
+            parameters=tuple(parameter for parameter in self.parameters if parameter.name in used),
+            constraints={name: term for name, term in self.constraints.items() if name in used},
+        )
+
+    def with_curves(self, codes: Mapping[str, str]) -> Spec:
+        """Return the model with other interpolation codes for "histosys" or "normsys"."""
+        for kind, code in codes.items():
+            if kind not in _CODES:
+                raise InputError.of(f"{kind!r} has no interpolation code", suggest(kind, _CODES))
+            if code not in _CODES[kind]:
+                remedy = f"Choose from {', '.join(_CODES[kind])}"
+                raise InputError.of(f"{code!r} is not an interpolation code of {kind}", remedy)
+
+        def convert(sample: Sample) -> Sample:
+            for kind, code in codes.items():
+                key = "morphs" if kind == "histosys" else "scales"
+                changed: Any = tuple(
+                    each._replace(curve=CURVES[code]) for each in getattr(sample, key)
+                )
+                sample = replace(sample, **{key: changed})
+            return sample
+
+        channels = (replace(c, samples=tuple(map(convert, c.samples))) for c in self.channels)
+        return replace(self, channels=tuple(channels)) if codes else self
 
     def impossible_bins(self) -> list[Problem]:
         """Return a problem for each bin that has events where no sample can have any."""

@@ -43,11 +43,19 @@ def takes_workspace(command: Command) -> Command:
         verify: bool,
         basedir: str | None,
         mass: float | None,
+        with_card: tuple[str, ...],
+        split_signals: bool,
         **options: Any,
     ) -> Any:
         if (patchset is None) != (name is None):
             raise click.UsageError("--patchset and --name go together")
-        loaded = hf.load(workspace, basedir=basedir, mass=mass)
+        if with_card or split_signals:
+            cards = (workspace, *with_card)
+            loaded = hf.load_datacards(
+                *cards, mass=mass, basedir=basedir, split_signals=split_signals
+            )
+        else:
+            loaded = hf.load(workspace, basedir=basedir, mass=mass)
         points = [hf.load_patchset(patchset)[name]] if patchset and name is not None else []
         loaded = loaded.patch(*points, *patch, verify=verify, measurement=options["measurement"])
         return command(workspace=loaded, **options)
@@ -59,6 +67,10 @@ def takes_workspace(command: Command) -> Command:
         click.option("--patchset", help="A patchset to take the signal from."),
         click.option("--name", help="The point of the patchset."),
         reading_options,
+        click.option(
+            "--with-card", multiple=True, metavar="[LABEL=]FILE", help="A datacard to join."
+        ),
+        click.option("--split-signals", is_flag=True, help="Give each signal of a datacard a POI."),
     )
 
 
@@ -73,16 +85,19 @@ def takes_model(command: Command) -> Command:
         device: str,
         threads: int,
         interpolation: dict[str, str],
-        fix: dict[str, str],
+        mask: tuple[str, ...],
+        fix: tuple[str, ...],
         bound: dict[str, str],
         **options: Any,
     ) -> Any:
         model = workspace.compile(
-            measurement, poi, device, interpolation=interpolation, threads=threads
+            measurement, poi, device, interpolation=interpolation, threads=threads, mask=mask
         )
         try:
-            fixed = {name: float(value) for name, value in fix.items()}
+            fixed = dict(_fixed(model, item) for item in fix)
             bounds = {name: _bounds(value) for name, value in bound.items()}
+        except hf.InputError:
+            raise
         except ValueError:
             raise click.UsageError("write --fix NAME=1.5 and --bound NAME=-2:2") from None
         return command(model=model.with_parameters(fixed, bounds), **options)
@@ -95,7 +110,13 @@ def takes_model(command: Command) -> Command:
         takes_workspace,
         device_option,
         click.option("--threads", default=1, help="CPU threads per fit.", show_default=True),
-        pairs("--fix", "NAME=VALUE", "Hold a parameter at a value; repeatable."),
+        click.option("--mask", multiple=True, metavar="CHANNEL", help="Leave a channel out."),
+        click.option(
+            "--fix",
+            multiple=True,
+            metavar="NAME[=VALUE]",
+            help="Hold a parameter or a group, by default at its start.",
+        ),
         pairs("--bound", "NAME=LOW:HIGH", "Bound a parameter; either end may be empty."),
         pairs("--interpolation", "TYPE=CODE", "Such as normsys=code1 or histosys=code0."),
         *(
@@ -125,6 +146,11 @@ def _pairs(_: click.Context, parameter: click.Parameter, items: tuple[str, ...])
     if not all("=" in item for item in items):
         raise click.BadParameter(f"write {parameter.metavar}")
     return {item.rpartition("=")[0]: item.rpartition("=")[2] for item in items}
+
+
+def _fixed(model: hf.Model, item: str) -> tuple[str, Any]:
+    name, _, value = item.rpartition("=")
+    return (name, float(value)) if name else (item, model.init[0, model.columns(item)])
 
 
 def _bounds(text: str) -> tuple[float | None, float | None]:

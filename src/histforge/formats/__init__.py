@@ -42,7 +42,7 @@ def read_document(document: Any, file: str, parent: Reading | None = None) -> Re
             "Load the background workspace and apply this file to it",
             file=file,
         )
-    if "kind" in keys:
+    if keys & {"kind", "background"}:
         from histforge.formats.simplified import SimplifiedReading
 
         return SimplifiedReading(document, file)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from typing import Any, ClassVar, Self
+from typing import Any, Self
 
 from histforge.errors import InputError, suggest
 from histforge.spec import Spec
@@ -21,7 +21,7 @@ class Reading(ABC):
             two Specs share as objects are compiled once in a scan.
     """
 
-    format: ClassVar[str]
+    format: str
 
     def __init__(self, document: dict[str, Any], file: str, parent: Self | None = None) -> None:
         self.document = document

@@ -9,7 +9,6 @@ from typing import Any
 
 from histforge.errors import InputError
 from histforge.formats.base import Reading
-from histforge.formats.pyhf.reading import _with_curves
 from histforge.spec import Spec
 
 
@@ -17,7 +16,7 @@ class SpecReading(Reading):
     """The Spec of each measurement, by name. The first is the default."""
 
     def __init__(self, format: str, file: str, specs: Mapping[str, Spec]) -> None:
-        self.format = format  # type: ignore[misc]
+        self.format = format
         self.file = file
         self.specs = dict(specs)
 
@@ -55,6 +54,6 @@ class SpecReading(Reading):
         spec = self.specs[self.measurements[index]]
         return replace(
             spec,
-            channels=_with_curves(spec.channels, interpolation or {}),
+            channels=spec.with_curves(interpolation or {}).channels,
             poi=spec.poi if poi is None else poi or None,
         )

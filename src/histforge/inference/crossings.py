@@ -97,7 +97,9 @@ class Crossings:
         square = self.target.square()
         guess = square / (slope + (slope * slope + curvature * square).sqrt())
         guess = guess.where((guess > 0) & (guess < 1e30), 1.0)
-        return (guess + self.hypothesis.best[self.member].clamp(min=0) * self.is_observed).log()
+        best = self.hypothesis.asimov.best[self.member]
+        best = best.maximum(self.hypothesis.best[self.member] * self.is_observed)
+        return (guess + best.clamp(min=0)).log()
 
     def _fits_at(self, searches: Tensor) -> tuple[Tensor, Fits]:
         """Return the rows that some searches own, and their fits at the current positions."""
@@ -116,6 +118,7 @@ class Crossings:
         nudge = 1e-6
         nearby = minimum.value + nudge * mu * minimum.gradient[:, self.column]
         q = twice_difference(torch.stack([minimum.value, nearby]), base)
+        q[:, :size] = one_sided(q[:, :size], hypothesis.asimov.best[member], mu[:size], "q")
         z = q[:, :size].sqrt()
         if len(best):
             on_data = one_sided(q[:, size:], best, mu[size:], hypothesis.statistic)

@@ -56,12 +56,22 @@ def one_sided(q: Tensor, best: Tensor, mu: Tensor | float, statistic: Statistic)
 
 
 class Asimov:
-    """Each member's Asimov data at a point, which is then their best fit with no fitting."""
+    """Each member's Asimov data at a point, which is then their best fit with no fitting.
 
-    def __init__(self, fitter: Fitter, point: Tensor) -> None:
-        self.data = fitter.model.expected_data(point)
-        self.value = fitter.model.half_deviance(point, self.data)
+    Attributes:
+        value: The minimum of the free fit to these data.
+        best: Its POI.
+    """
+
+    def __init__(self, fitter: Fitter, point: Tensor, statistic: Statistic = "qtilde") -> None:
+        model = fitter.model
+        self.data = model.expected_data(point)
+        self.value = model.half_deviance(point, self.data)
         self.fits = fitter.fits(self.data, point)
+        if not model.asimov_is_best_fit:
+            free = fitter.run(free_fits(model, self.fits, statistic))
+            self.value, point = free.value, free.point
+        self.best = point[:, model.poi_index]
 
 
 class Hypothesis:
@@ -82,7 +92,7 @@ class Hypothesis:
         self.fitter, self.mu, self.statistic, self.column = fitter, mu, statistic, model.poi_index
         self._background_fits = fitter.fits().fixing(self.column, 0.0)
         self.background = fitter.run(self._background_fits)
-        self.asimov = Asimov(fitter, self.background.point)
+        self.asimov = Asimov(fitter, self.background.point, statistic)
 
         # The free fit starts from the background's minimum, so it cannot end above it.
         warm = fitter.fits(start=self.background.point.clone())
@@ -134,7 +144,8 @@ class Hypothesis:
     @property
     def q_asimov(self) -> Tensor:
         """The statistic at the tested μ on the background's Asimov data."""
-        return twice_difference(self.expected.value, self.asimov.value)
+        q = twice_difference(self.expected.value, self.asimov.value)
+        return one_sided(q, self.asimov.best, self.mu or 0.0, self.statistic)
 
     def refit_free(self, members: Tensor, start: Tensor) -> None:
         """Repeat some members' free fits from points that are known to be better."""
@@ -174,7 +185,7 @@ class Hypothesis:
             inside = value >= self._free_fits.low[:, self.column]
             free.value.masked_fill_(out_of_order(minimum.value, free.value) & inside, math.nan)
         if len(moved := (background.value < before).nonzero()[:, 0]):
-            self.asimov = Asimov(fitter, background.point)
+            self.asimov = Asimov(fitter, background.point, self.statistic)
             if self._expected is not None:
                 fits = self.asimov.fits.rows(moved).fixing(self.column, self.mu or 0.0)
                 self._expected[moved] = fitter.run(fits)

@@ -48,10 +48,14 @@ class Model(ABC):
         observed: Shape (member, datum).
         chunk: How many rows the solver expands at once.
         kinks: Which parameters have a discontinuous derivative at 0, if any.
+        groups: Named sets of parameters.
+        asimov_is_best_fit: Whether `expected_data` keeps its promise. If not, as when it leaves
+            the auxiliary data where they are, Asimov data get a free fit of their own.
     """
 
     chunk: int = 256
     kinks: Tensor | None = None
+    asimov_is_best_fit: bool = True
 
     def __init__(
         self,
@@ -66,6 +70,7 @@ class Model(ABC):
         self.device = resolve_device(device)
         self.threads = threads
         self.poi = poi
+        self.groups: dict[str, tuple[str, ...]] = {}
         self.names = tuple(parameter.name for parameter in parameters)
         self.observed = torch.atleast_2d(self.tensor(observed))
         self._set_ranges([parameters])
@@ -110,6 +115,23 @@ class Model(ABC):
         return autograd_expansion(
             lambda *rows: (self.half_deviance(*rows), self.slack(*rows)), theta, data, penalty
         )
+
+    def value_and_gradient(self, theta: Tensor, data: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the half deviance, infinite where the slack is negative, and its gradient."""
+        with torch.inference_mode(False), torch.enable_grad():
+            theta, data = theta.clone().requires_grad_(), data.clone()
+            value = self.half_deviance(theta, data)
+            (gradient,) = torch.autograd.grad(value.sum(), theta)
+        value, slack = value.detach(), self.slack(theta.detach(), data)
+        return value if slack is None else value.masked_fill((slack < 0).any(1), np.inf), gradient
+
+    def priors(self) -> dict[str, tuple[float, float]]:
+        """Return the centre and the width of each constrained parameter's constraint."""
+        return {}
+
+    def bin_labels(self) -> dict[str, slice]:
+        """Return, by channel, the part of the data that is not auxiliary."""
+        return {"data": slice(0, self.observed.shape[1])}
 
     def select(self, members: Tensor) -> Self:
         """Return a view in which row i of every argument belongs to `members[i]`."""
@@ -156,12 +178,14 @@ class Model(ABC):
         return torch.as_tensor(values, dtype=torch.float64, device=self.device)
 
     def columns(self, name: str) -> list[int]:
-        """Return the position of a parameter, or those of all components of a vector."""
+        """Return the position of a parameter, or those of a vector or a group."""
         if name in self.names:
             return [self.names.index(name)]
+        if name in self.groups:
+            return [self.names.index(each) for each in self.groups[name] if each in self.names]
         families = vector_families(self.names)
         if name not in families:
-            raise InputError.of(f"no parameter {name!r}", suggest(name, families))
+            raise InputError.of(f"no parameter {name!r}", suggest(name, [*families, *self.groups]))
         return families[name]
 
     def vector(self, values: Mapping[str, Any] | None = None) -> Tensor:

@@ -96,6 +96,8 @@ class BinnedModel(Model):
         self.reach = self.tensor([[_REACH if alpha else math.inf for alpha in alphas]])
         self.grid = self.tensor(GRID) if any(alphas) else None
         self.kinks = self._find_kinks()
+        self.has_formulas = any(builder.formulas for builder in builders)
+        self.groups = dict(self.spec.groups)
         slots = sum(block.slots for block in self.blocks)
         entries = (self.bins + slots * len(self.channels)) * sum(alphas)
         entries += self.bins * (self.shared + 4 * slots) + 4 * len(self.names)
@@ -194,6 +196,25 @@ class BinnedModel(Model):
         hint: Tensor | None = None,
     ) -> BinnedExpansion:
         return BinnedExpansion(self, theta, data, penalty, hint)
+
+    def value_and_gradient(self, theta: Tensor, data: Tensor) -> tuple[Tensor, Tensor]:
+        expansion = BinnedExpansion(self, theta, data, None, None, second_order=False)
+        impossible = (expansion.total < -NO_RATE).any(1)
+        if expansion.outside is not None:
+            impossible |= expansion.outside
+        return expansion.value.masked_fill(impossible, math.inf), expansion.gradient
+
+    def priors(self) -> dict[str, tuple[float, float]]:
+        _, counts, centres = self.split_data(self.observed[0])
+        scale, (above, below) = self.constraints.scale[0], self.constraints.widths()
+        columns = torch.cat([self.constraints.poisson.index, self.constraints.gaussian.index])
+        centres = torch.cat([counts / scale, centres])
+        widths = torch.cat([counts.where(counts > 0, 1.0).sqrt() / scale, (above + below) / 2])
+        priors = zip(centres.tolist(), widths.tolist(), strict=True)
+        return dict(zip((self.names[index] for index in columns.tolist()), priors, strict=True))
+
+    def bin_labels(self) -> dict[str, slice]:
+        return self.channels
 
     def select(self, members: Tensor) -> Self:
         if self.members == 1:

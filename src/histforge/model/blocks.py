@@ -13,9 +13,11 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from histforge.errors import InputError
+from histforge.model.formulas import Formulas, FormulaUse
 from histforge.model.inflation import STEEP, Inflations, Response, SteepSample, find_inflations
 from histforge.model.linear import Linear
 from histforge.model.morph import Morphing, Shifts
+from histforge.model.nested import Placed, quadrature, renormalisation
 from histforge.model.polynomial import (
     LEAST_FACTOR,
     Groups,
@@ -23,7 +25,7 @@ from histforge.model.polynomial import (
     coefficients,
     derivative_map,
 )
-from histforge.model.rates import Block, Piece
+from histforge.model.rates import Block, Piece, all_but_one
 from histforge.spec import Curve, Morph, Sample, Scale
 
 MAX_TABLE_BYTES = 8 * 2**30
@@ -75,6 +77,10 @@ class BlockBuilder:
         self.shape = (len(members), self.slots * self.bins)
         self.nominal = np.zeros(self.shape)
         self.floor = np.full(self.shape, -1e200)
+        self.positions = positions
+        self.formulas: list[FormulaUse] = []
+        self.renormalised: list[Placed] = []
+        self.in_quadrature: list[Placed] = []
         self.factors: list[NDArray[np.int64]] = []
         # By curve, and by whether they are given per bin as yields or per sample as factors.
         self.variations: dict[tuple[Curve, bool], _Variations] = {}
@@ -98,7 +104,17 @@ class BlockBuilder:
         for (curve, per_bin), variations in self.variations.items():
             if curve.join == "polynomial":
                 pieces.append(self._polynomials(variations, per_bin))
+        for nest, placed in (
+            (renormalisation, self.renormalised),
+            (quadrature, self.in_quadrature),
+        ):
+            if placed:
+                pieces.append(nest(placed, self.shape, self._inner_block))
         layers = len(pieces) + len(self.factors)
+        if self.formulas:
+            formulas = Formulas.of(self.formulas, self.shape, self.bins, self.device)
+            pieces.append(formulas)
+            layers += formulas.layers
         if self.factors:
             columns = self._tensor(np.stack(self.factors, 1))
             pieces.append(Linear.of(columns, self.bins, self.shared))
@@ -106,7 +122,7 @@ class BlockBuilder:
             slots=self.slots,
             constant=self._tensor(constant),
             pieces=tuple(pieces),
-            others=self._tensor(1 - np.eye(layers)[None]) if layers > 1 else None,
+            others=all_but_one(layers, self.device),
         )
 
     def inflations(self) -> Inflations | None:
@@ -140,6 +156,12 @@ class BlockBuilder:
         self.nominal[member, cells] = sample.nominal
         if sample.floor is not None:
             self.floor[member, cells] = sample.floor
+        if sample.renormalised and sample.morphs and sum(sample.nominal) > 0:
+            self.renormalised.append(Placed(member, cells, sample))
+        if sample.quadrature:
+            self.in_quadrature.append(Placed(member, cells, sample))
+        for index, formula in enumerate(sample.formulas):
+            self.formulas.append(FormulaUse(member, index, cells, formula.expression, columns))
         layers: list[Any] = [columns[name] for name in sample.factors]
         layers += [
             [columns.get(name, -1) for name in each.parameters] for each in sample.bin_factors
@@ -158,6 +180,9 @@ class BlockBuilder:
                 for store, values in ((variations.low, low), (variations.high, high)):
                     flat = chain.from_iterable(values) if per_bin else values
                     store.append(np.fromiter(flat, float).reshape(len(names), -1))
+
+    def _inner_block(self, members: list[list[list[Sample]]], edges: tuple[int, ...]) -> Block:
+        return BlockBuilder(members, self.positions, edges, self.shared, self.device).build()
 
     def _shifts(self, *, multiplies: bool, per_bin: bool | None = None) -> tuple[Shifts, ...]:
         found = []

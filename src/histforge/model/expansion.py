@@ -38,6 +38,7 @@ class BinnedExpansion(Expansion):
         data: Tensor,
         penalty: Penalty | None,
         hint: Tensor | None,
+        second_order: bool = True,
     ) -> None:
         self.model, self.theta, self.data = model, theta, data
         bins, constraints = model.bins, model.constraints
@@ -76,7 +77,8 @@ class BinnedExpansion(Expansion):
         slope = self.slope if hint is None else torch.zeros_like(self.slope) if rough else hint
         for block in self.varying:
             block.add_jacobian(self.jacobian)
-            block.add_diagonal(slope, self._diagonal)
+            if second_order:
+                block.add_diagonal(slope, self._diagonal)
         self.gradient = self._transposed(self.jacobian.shared, local, self.slope)
 
         self.prior = torch.zeros_like(theta)

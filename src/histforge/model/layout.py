@@ -69,7 +69,7 @@ class Layout:
 def shape_of(spec: Spec) -> tuple[object, ...]:
     """Return what Specs must have in common to be compiled together."""
     sizes = tuple((channel.name, len(channel.observed)) for channel in spec.channels)
-    return sizes, spec.poi, type(spec.constraints.get(spec.poi or ""))
+    return sizes, spec.poi, type(spec.constraints.get(spec.poi or "")), spec.shape_key
 
 
 def lay_out(specs: Sequence[Spec]) -> Layout:
@@ -98,7 +98,9 @@ def lay_out(specs: Sequence[Spec]) -> Layout:
     ]
 
     # Parameters of the common samples keep one column; the rest fill columns of their kind.
-    named = {first.poi or ""}.union(*(sample.parameters for samples in common for sample in samples))
+    named = {first.poi or ""}.union(
+        *(sample.parameters for samples in common for sample in samples)
+    )
     own_uses = [_uses(channels, edges) for channels in own]
     named_uses = _uses(common, edges)
     for uses in own_uses:
@@ -142,6 +144,8 @@ def _uses(channels: Iterable[list[Sample]], edges: tuple[int, ...]) -> dict[str,
                 for bin_, name in enumerate(factors.parameters, start):
                     if name:
                         uses[name] = _merge(uses.get(name), (_LOCAL, bin_))
+            for each in sample.formulas + sample.quadrature:
+                uses.update(dict.fromkeys(each.parameters, (_FACTOR, _SHARED)))
     for names, use in ((scales, _SCALE), (morphs, _MORPH), (scales & morphs, _BOTH)):
         uses.update(dict.fromkeys(names, (use, _SHARED)))
     return uses

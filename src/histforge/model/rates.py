@@ -66,6 +66,9 @@ class Factors(ABC):
         `change` has the shape (batch, parameter, grid point), for a move to that point.
         """
 
+    def add_vertices(self, moments: Tensor) -> None:  # noqa: B027
+        """Add Σ r′r″ and Σ r″² by parameter, (2, batch, parameter), if rates can turn back."""
+
 
 @dataclass(frozen=True, kw_only=True)
 class Tables:
@@ -164,6 +167,11 @@ class Cells:
     def _times_rate(self, by_bin: Tensor) -> Tensor:
         rate = self.rate.view(self.rate.shape[0], self._block.slots, -1)
         return (rate * by_bin.unsqueeze(1)).flatten(1)
+
+
+def all_but_one(layers: int, device: torch.device) -> Tensor | None:
+    """Return a block's `others`."""
+    return 1 - torch.eye(layers, dtype=torch.float64, device=device)[None] if layers > 1 else None
 
 
 def contract(vectors: Tensor, matrices: Tensor) -> Tensor:

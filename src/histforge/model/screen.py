@@ -46,15 +46,38 @@ def suspect_starts(
     expansion: BinnedExpansion, low: Tensor, high: Tensor, thorough: Tensor
 ) -> Restarts | None:
     """Return starting points that may lead from the minima to other ones."""
-    if expansion.model.grid is None:
-        return None
-    screen = _Screen(expansion, expansion.model.grid, low, high)
-    found = [*screen.single_moves(), *screen.inflations(), *screen.revivals()]
-    suspect = torch.zeros_like(thorough)
-    for restarts in found:
-        suspect[restarts.owner] = True
-    found += screen.scattered(suspect, thorough)
+    found = _mirrored(expansion, low < high) if expansion.model.has_formulas else []
+    if expansion.model.grid is not None:
+        screen = _Screen(expansion, expansion.model.grid, low, high)
+        found += [*screen.single_moves(), *screen.inflations(), *screen.revivals()]
+        suspect = torch.zeros_like(thorough)
+        for restarts in found:
+            suspect[restarts.owner] = True
+        found += screen.scattered(suspect, thorough)
     return Restarts(*map(torch.cat, zip(*found, strict=True))) if found else None
+
+
+def _mirrored(expansion: BinnedExpansion, free: Tensor) -> list[Restarts]:
+    """Move the parameters of curved formulas to where the rates are the same again.
+
+    At the vertex itself there is no such place, and there the fit may sit on a saddle.
+    """
+    theta = expansion.theta
+    moments = theta.new_zeros(2, *theta.shape)
+    for block in expansion.varying:
+        for factors in block.factors:
+            factors.add_vertices(moments)
+    curved = free & (moments[1] > 1e-60)
+    across = (-2 * moments[0] / moments[1]).where(curved, 0.0)
+    owner, column = curved.nonzero().T
+    # The move that changes the rates by about one standard deviation through curvature alone.
+    reach = (4 * expansion.total.abs().amax(1, keepdim=True).clamp(min=1) / moments[1]) ** 0.25
+    several = (curved.sum(1) > 1).nonzero()[:, 0]
+    found = [Restarts(several, (theta + across)[several])]
+    for move in (across, across / 2 + reach, across / 2 - reach):
+        starts = theta[owner].scatter_add_(1, column[:, None], move[owner, column, None])
+        found.append(Restarts(owner, starts))
+    return found
 
 
 class _Screen:

@@ -23,7 +23,7 @@ def search_globally(problem: Problem, best: Minimum) -> Minimum:
     rows = (~best.value.isnan()).nonzero()[:, 0]
     for _ in range(MAX_ROUNDS):
         restarts = _suggested(problem, best, rows)
-        if restarts is None:
+        if restarts is None or not len(restarts.owner):
             break
         rows = try_restarts(problem, best, restarts)
     return best

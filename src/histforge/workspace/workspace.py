@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -133,6 +133,7 @@ class Workspace:
         device: str | torch.device = "cpu",
         *,
         interpolation: Mapping[str, str] | None = None,
+        mask: Collection[str] = (),
         threads: int = 1,
     ) -> BinnedModel:
         """Return the likelihood as float64 tensors.
@@ -143,13 +144,14 @@ class Workspace:
             device: Where the tensors live and the fits run, such as "cuda".
             interpolation: Codes in place of the defaults, which are
                 {"histosys": "code4p", "normsys": "code4"}.
+            mask: Channels to leave out.
             threads: CPU threads per fit. More than one only pays for thousands of bins, and
                 only on cores that nothing else uses.
         """
         spec = self.spec(measurement, poi, interpolation)
         from histforge.model import compile_specs  # Documents alone do not need torch.
 
-        return compile_specs([spec], device=device, threads=threads)
+        return compile_specs([spec.without(mask) if mask else spec], device=device, threads=threads)
 
     def __repr__(self) -> str:
         return f"<Workspace {self.reading.file or self.format}>"

@@ -13,10 +13,9 @@ from histforge.formats import schema
 from histforge.formats.base import Reading
 from histforge.formats.pyhf.parameters import Family, ReadChannel, Resolved, find_families, resolve
 from histforge.formats.pyhf.samples import ReadSample, check_numbers, components, read_sample
-from histforge.spec import CURVES, Channel, Sample, Spec
+from histforge.spec import Channel, Sample, Spec
 
 _VALID_SAMPLE = {"name": "", "data": [0], "modifiers": []}
-_CODES = {"histosys": ("code0", "code2", "code4p"), "normsys": ("code1", "code4")}
 
 
 class PyhfReading(Reading):
@@ -77,12 +76,12 @@ class PyhfReading(Reading):
                 raise InputError.of(cause, f"Choose one, such as '{poi}[0]'", file=self.file)
             poi = f"{poi}[0]"
         return Spec(
-            channels=_with_curves(self._channels, interpolation or {}),
+            channels=self._channels,
             parameters=tuple(parameter for parameter, _ in resolved),
             constraints={p.name: constraint for p, constraint in resolved if constraint},
             poi=poi or None,
             source=self.file,
-        )
+        ).with_curves(interpolation or {})
 
     def _report(self, pointer: str, cause: str, remedy: str) -> None:
         self._problems.append(Problem(file=self.file, pointer=pointer, cause=cause, remedy=remedy))
@@ -225,24 +224,3 @@ def _renumbered(read: ReadSample, offsets: dict[str, int]) -> Sample:
         )
         read.renumbered[starts] = replace(sample, bin_factors=bin_factors)
     return read.renumbered[starts]
-
-
-def _with_curves(channels: tuple[Channel, ...], codes: Mapping[str, str]) -> tuple[Channel, ...]:
-    if not codes:
-        return channels
-    for kind, code in codes.items():
-        if kind not in _CODES:
-            raise InputError.of(f"{kind!r} has no interpolation code", suggest(kind, _CODES))
-        if code not in _CODES[kind]:
-            remedy = f"Choose from {', '.join(_CODES[kind])}"
-            raise InputError.of(f"{code!r} is not an interpolation code of {kind}", remedy)
-    morph, scale = CURVES[codes.get("histosys", "code4p")], CURVES[codes.get("normsys", "code4")]
-
-    def convert(sample: Sample) -> Sample:
-        return replace(
-            sample,
-            morphs=tuple(modifier._replace(curve=morph) for modifier in sample.morphs),
-            scales=tuple(modifier._replace(curve=scale) for modifier in sample.scales),
-        )
-
-    return tuple(replace(c, samples=tuple(map(convert, c.samples))) for c in channels)

@@ -82,7 +82,8 @@ def read_sample(entry: dict[str, Any], channel: str, pointer: str, report: Repor
         elif kind in ("normfactor", "lumi"):
             factors.append(name)
         else:
-            bin_factors.append(BinFactors(name, components(name, 0, len(nominal)), kind))
+            labels = components(name, 0, len(nominal))
+            bin_factors.append(BinFactors(name, labels, kind, tuple(data or ())))
             if data is not None:
                 uncertainties[name] = data
                 lengths.add(len(data))
