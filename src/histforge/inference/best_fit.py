@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property
+from itertools import product
 from typing import TypeVar
 
 import torch
@@ -71,39 +72,59 @@ class BestFit:
 
     @cached_property
     def covariance(self) -> Tensor:
-        """The covariance as `fit` gives it: infinite or negative variances show a problem."""
-        return invert_hessian(self.hessian, self.free)
+        """The covariance with nothing frozen; see `covariance_given`."""
+        return self.covariance_given(torch.zeros_like(self.free))
+
+    @cached_property
+    def uncertainties(self) -> Tensor:
+        """0 for a fixed parameter, infinite along a flat direction, NaN where there is none."""
+        sigma = self.covariance.diagonal().sqrt()
+        flat = invert_hessian(self.hessian, self.free).diagonal().isinf()
+        return sigma.masked_fill(self.free & (sigma == 0), math.nan).masked_fill(flat, math.inf)
 
     @property
     def at_bound(self) -> Tensor:
         """Which free parameters ended on a bound."""
         return self.free & ((self.point <= self.low) | (self.point >= self.high))
 
-    def finite_covariance(self, frozen: Tensor | None = None) -> Tensor:
+    def covariance_given(self, frozen: Tensor) -> Tensor:
         """Return a covariance to compute with, given that some parameters are held.
 
-        Flat directions get a huge variance. If the Hessian curves down, the parameters on a bound
-        are held too; if it still does, every entry is NaN.
+        It is that of `fit` where the Hessian is positive definite. Flat directions get a huge
+        variance. If the Hessian curves down, the parameters on a bound are held too; if it still
+        does, every entry is NaN.
         """
         size = self.hessian.diagonal().abs()
-        hessian = self.hessian + torch.diag(_RIDGE * size)
-        free = self.free & (size > 1e-40)
-        free = free if frozen is None else free & ~frozen
-        for varied in (free, free & ~self.at_bound):
+        free = self.free & ~frozen & (size > 1e-40)
+        for varied, ridge in product((free, free & ~self.at_bound), (0.0, _RIDGE)):
+            hessian = self.hessian + torch.diag(ridge * size)
             if not torch.linalg.cholesky_ex(hessian[varied][:, varied]).info:
-                return invert_hessian(hessian, varied)
-        return torch.full_like(hessian, math.nan)
+                covariance = invert_hessian(hessian, varied)
+                if covariance.isfinite().all():
+                    return covariance
+        return torch.full_like(self.hessian, math.nan)
+
+    def check_range(self, column: int, values: Iterable[float]) -> None:
+        """Refuse values of a parameter that lie outside its bounds."""
+        low, high = float(self.low[column]), float(self.high[column])
+        for value in values:
+            if not (low <= value <= high and math.isfinite(value)):
+                raise InputError.of(
+                    f"{self.model.names[column]} = {value:g} is outside [{low:g}, {high:g}]",
+                    "Give a finite value inside the bounds, or widen them with bounds= or --bound",
+                )
 
     def held(self, mask: Tensor, start: Tensor) -> Fits:
         """Return fits that keep the masked parameters where they start. Both are (fit, column)."""
         fits = self.fitter.fits(start=start)
         return fits._replace(low=start.where(mask, fits.low), high=start.where(mask, fits.high))
 
-    def predicted(self, columns: Tensor, values: Tensor, covariance: Tensor) -> Fits:
+    def predicted(self, columns: Tensor, values: Tensor) -> Fits:
         """Return fits that hold some columns at values, started where a parabola would end.
 
         Both arguments have the shape (fit, held parameter).
         """
+        covariance = self.covariance
         block = covariance[columns.unsqueeze(2), columns.unsqueeze(1)]
         force = torch.linalg.solve_ex(block, values - self.point[columns]).result
         shift = (force.unsqueeze(2) * covariance[columns]).sum(1).nan_to_num(0, 0, 0)
@@ -160,12 +181,24 @@ class BestFit:
             )
         return tuple(notes)
 
+    def covariance_notes(self) -> tuple[str, ...]:
+        """Return `notes`, and what a reader should know of the uncertainties."""
+        if self.covariance.isnan().any():
+            remark = "The Hessian is not positive definite, so it gives no uncertainties."
+            return *self.notes(), remark
+        remarks = (
+            ("The data do not determine these parameters", self.uncertainties.isinf()),
+            ("Uncertainties hold these parameters on their bounds", self.uncertainties.isnan()),
+        )
+        found = [f"{text}: {', '.join(self.named(mask))}." for text, mask in remarks if mask.any()]
+        return *self.notes(), *found
+
     def _fit(self, fits: Fits) -> None:
         self.minimum = self.fitter.run(fits)
         self.fitter.require(fits, self.minimum, "the fit")
         self.fitter.raise_failure()
         self.point, self.value = self.minimum.point[0], self.minimum.value
-        for stale in ("hessian", "covariance"):
+        for stale in ("hessian", "covariance", "uncertainties"):
             vars(self).pop(stale, None)
 
 

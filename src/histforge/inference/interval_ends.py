@@ -70,11 +70,11 @@ class _Search:
         self.room = self.sign * (self.bound - best.point[column])
         own = torch.nn.functional.one_hot(column, len(best.point)).bool()
         if frozen is None:
-            self.mask, response = own, best.finite_covariance()[columns]
+            self.mask, response = own, best.covariance[columns]
         else:
             self.mask = own | frozen.repeat_interleave(2, 0)
             pairs = zip(frozen, columns, strict=True)
-            response = torch.stack([best.finite_covariance(row)[index] for row, index in pairs])
+            response = torch.stack([best.covariance_given(row)[index] for row, index in pairs])
         response = response.repeat_interleave(2, 0)
         self.first = self._first_guess(response[own])
         self.position = self.first.minimum(self.room)

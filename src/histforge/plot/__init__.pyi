@@ -1,1 +1,14 @@
+from .bayes import posterior as posterior
+from .curves import cls_curve as cls_curve
+from .curves import goodness_of_fit as goodness_of_fit
+from .curves import likelihood_scan as likelihood_scan
+from .ensembles import belt as belt
+from .ensembles import distributions as distributions
+from .ensembles import injection as injection
 from .mass_plane import exclusion as exclusion
+from .parameters import breakdown as breakdown
+from .parameters import correlations as correlations
+from .parameters import pulls as pulls
+from .parameters import ranking as ranking
+from .stacks import channels as channels
+from .stacks import yields as yields

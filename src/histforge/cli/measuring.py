@@ -1,0 +1,78 @@
+"""The options that the commands for intervals and diagnostics share."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import wraps
+from pathlib import Path
+from typing import Any
+
+import click
+
+import histforge as hf
+from histforge.cli.options import Command, search_option, takes_model
+from histforge.extras import require
+
+_PICTURES = (".pdf", ".png", ".svg", ".eps", ".jpg")
+
+
+def measures(command: Command) -> Command:
+    """Pass a command the `model`, `global_search`, and the `bounds` that --bound made physical."""
+
+    @click.option(
+        "--asimov", type=float, metavar="MU", help="Use pre-fit Asimov data with this signal."
+    )
+    @wraps(command)
+    def bounded(model: hf.Model, asimov: float | None, **options: Any) -> Any:
+        bounds = {
+            model.names[column]: (float(model.low[0, column]), float(model.high[0, column]))
+            for name in click.get_current_context().params["bound"]
+            for column in model.columns(name)
+        }
+        if asimov is not None:
+            model = model.with_data(hf.asimov_data(model, asimov, expected="prefit"))
+        return command(model=model, bounds=bounds, **options)
+
+    return takes_model(search_option(bounded))
+
+
+def parameter_option(text: str, default: str | None = None) -> Callable[[Command], Command]:
+    """Return the option that chooses `parameters`."""
+    return click.option(
+        "-P",
+        "--parameter",
+        "parameters",
+        multiple=True,
+        callback=lambda _, __, values: values or default,
+        help=f"A name, group or pattern; repeatable. [default: {text}]",
+    )
+
+
+def plots(draw: str | Callable[[Any], Any]) -> Callable[[Command], Command]:
+    """Give a command --plot, which draws its result by a function, or by that name in `hf.plot`."""
+
+    def decorate(command: Command) -> Command:
+        @click.option("--plot", type=click.Path(dir_okay=False), help="Draw to a PDF, PNG or SVG.")
+        @wraps(command)
+        def drawing(plot: str | None, **options: Any) -> Any:
+            if plot is None:
+                return command(**options)
+            if Path(plot).suffix.lower() not in _PICTURES:
+                raise click.BadParameter(f"end it in {', '.join(_PICTURES)}", param_hint="--plot")
+            prepare_drawing(plot, "--plot")
+            result = command(**options)
+            figure = (getattr(hf.plot, draw) if isinstance(draw, str) else draw)(result).figure
+            figure.savefig(plot, dpi=150)
+            require("matplotlib.pyplot", "plot").close(figure)
+            return result
+
+        return drawing
+
+    return decorate
+
+
+def prepare_drawing(path: str, option: str) -> None:
+    """Find out before any fit whether a file can be drawn, and keep windows shut."""
+    if not Path(path).absolute().parent.is_dir():
+        raise click.BadParameter("its folder does not exist", param_hint=option)
+    require("matplotlib", "plot").use("agg")
