@@ -54,7 +54,7 @@ class Ensemble(NamedTuple):
     sampler: Callable[[Tensor, np.random.Generator], Tensor] | None = None
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class ToyRunner:
     """The seed of a study, and where its toys run. The rest is as in `executors.run_tasks`."""
 
