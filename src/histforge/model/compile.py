@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import cast
 
 import torch
 
 from histforge.errors import InputError
 from histforge.formats.text import collector_paused
 from histforge.model.binned import BinnedModel
+from histforge.model.simplified.model import SimplifiedModel
+from histforge.simplified_spec import SimplifiedSpec
 from histforge.spec import Spec
 
 
@@ -21,5 +24,8 @@ def compile_specs(
     """
     if problems := [problem for spec in specs for problem in spec.impossible_bins()]:
         raise InputError(*problems)
+    if moments := [spec for spec in specs if isinstance(spec, SimplifiedSpec)]:
+        # It offers the same bins, channels, rates and yields.
+        return cast(BinnedModel, SimplifiedModel(moments, device, threads))
     with collector_paused():
         return BinnedModel(specs, device, threads)
