@@ -25,7 +25,7 @@ FORMULAS = [
     "1 + 0.3*c + 0.2*c^2*x",
     "exp(0.1*c*d) / (1 + d^2) + abs(c - 5)/5",
     "sqrt(2 + sin(c) * cos(d)) * pow(2 + tanh(c), d) + log(3 + atan(x*d))",
-    "max(0.1, erf(c)) + min(2, cosh(d)) + where(d > 0, sinh(d), 0.1*tan(d/2)^2) + log10(5 + c)",
+    "max(-2, erf(c)) + min(20, cosh(d)) + 1 + where(d > 0, sinh(d), 0.1*tan(d/2)^2) + log10(5 + c)",
 ]
 
 

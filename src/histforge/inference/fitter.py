@@ -118,7 +118,7 @@ class Fitter:
         """Turn local minima into global ones in place, unless the search is off."""
         if self.global_search:
             search_globally(self.problem(fits), minimum)
-            self._note_rivals(fits, minimum)
+            self.note_rivals(fits, minimum)
         return minimum
 
     def restart(self, fits: Fits, minimum: Minimum, rows: Tensor, starts: Tensor) -> Tensor:
@@ -126,7 +126,7 @@ class Fitter:
         improved = try_restarts(self.problem(fits), minimum, Restarts(rows, starts))
         if len(improved):
             minimum[improved] = self.search(fits.rows(improved), minimum[improved])
-        self._note_rivals(fits, minimum)
+        self.note_rivals(fits, minimum)
         return improved
 
     def require(self, fits: Fits, minimum: Minimum, what: str, good: Tensor | None = None) -> None:
@@ -169,7 +169,8 @@ class Fitter:
         try_restarts(self.problem(fits), failed, restarts)
         return failed
 
-    def _note_rivals(self, fits: Fits, minimum: Minimum) -> None:
+    def note_rivals(self, fits: Fits, minimum: Minimum) -> None:
+        """Record the second minima that some fits found."""
         found = minimum.rival >= 0
         pairs = zip(fits.members[found].tolist(), minimum.rival[found].tolist(), strict=True)
         for member, column in pairs:

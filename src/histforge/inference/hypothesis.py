@@ -88,10 +88,12 @@ class Hypothesis:
         statistic: Statistic = "qtilde",
         with_asimov: bool = False,
     ) -> None:
-        model = fitter.model
+        model, mu = fitter.model, None if mu is None else float(mu)
         self.fitter, self.mu, self.statistic, self.column = fitter, mu, statistic, model.poi_index
         self._background_fits = fitter.fits().fixing(self.column, 0.0)
-        self.background = fitter.run(self._background_fits)
+        distinct, twin = model.background_twins().unique(return_inverse=True)
+        self.background = fitter.run(self._background_fits.rows(distinct))[twin]
+        fitter.note_rivals(self._background_fits, self.background)
         self.asimov = Asimov(fitter, self.background.point, statistic)
 
         # The free fit starts from the background's minimum, so it cannot end above it.

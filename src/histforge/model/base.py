@@ -137,6 +137,10 @@ class Model(ABC):
         """Return a view in which row i of every argument belongs to `members[i]`."""
         return self
 
+    def background_twins(self) -> Tensor:
+        """Return for each member the first one whose likelihood is the same when the POI is 0."""
+        return torch.arange(self.members, device=self.device)
+
     def names_of(self, member: int) -> tuple[str, ...]:
         """Return what one member calls the parameters; "" for those it does not have."""
         return self.names

@@ -18,7 +18,6 @@ from histforge.model.base import Model
 from histforge.model.blocks import BlockBuilder
 from histforge.model.expansion import BinnedExpansion
 from histforge.model.layout import lay_out
-from histforge.model.morph import Morphing
 from histforge.model.rates import Cells
 from histforge.model.screen import GRID
 from histforge.model.terms import (
@@ -97,6 +96,8 @@ class BinnedModel(Model):
         self.grid = self.tensor(GRID) if any(alphas) else None
         self.kinks = self._find_kinks()
         self.has_formulas = any(builder.formulas for builder in builders)
+        own = (sample for channels in layout.own for samples in channels for sample in samples)
+        self._only_signals_differ = all(self.poi in sample.factors for sample in own)
         self.groups = dict(self.spec.groups)
         slots = sum(block.slots for block in self.blocks)
         entries = (self.bins + slots * len(self.channels)) * sum(alphas)
@@ -227,6 +228,16 @@ class BinnedModel(Model):
         view.constraints = self.constraints.select(members)
         return view
 
+    def background_twins(self) -> Tensor:
+        order = super().background_twins()
+        if self.members == 1 or not self._only_signals_differ:
+            return order
+        above, below = self.constraints.widths()
+        ranges = [self.init, self.low, self.high, self.fixed]
+        settings = torch.cat([*ranges, self.observed, self.constraints.scale, above, below], 1)
+        _, kind = settings.unique(dim=0, return_inverse=True)
+        return order.scatter_reduce(0, kind, order, "amin", include_self=False)[kind]
+
     def names_of(self, member: int) -> tuple[str, ...]:
         return self._member_names[member]
 
@@ -286,10 +297,7 @@ class BinnedModel(Model):
     def _find_kinks(self) -> Tensor | None:
         kinks = torch.zeros_like(self.reach, dtype=torch.bool)
         for piece in (piece for block in self.blocks for piece in block.pieces):
-            for shifts in piece.shifts if isinstance(piece, Morphing) else ():
-                if shifts.curve.join == "kink":
-                    bent = (shifts.table[..., shifts.count :] != 0).flatten(0, 1).any(0)
-                    shifts.own(kinks).logical_or_(bent)
+            piece.mark_kinks(kinks)
         return kinks if kinks.any() else None
 
 

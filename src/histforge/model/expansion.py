@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
+from torch.nn.functional import one_hot, pad
 
 from histforge.model.rates import Cells, Jacobian, contract
 from histforge.model.screen import suspect_starts
@@ -111,7 +112,7 @@ class BinnedExpansion(Expansion):
         shared, size = model.shared, theta.shape[1]
         # Local parameters of different bins do not couple, so one product serves one from each.
         probe_of = torch.cat([torch.arange(shared, device=theta.device), shared + model.local_rank])
-        probes = torch.nn.functional.one_hot(probe_of).T.to(theta.dtype) if size else theta.T
+        probes = one_hot(probe_of).T.to(theta.dtype) if size else theta.T
         if theta.shape[0] == 1:
             parts = [self.hessian_product(part) for part in probes.split(model.chunk)]
             products = torch.cat(parts).unsqueeze(0)
@@ -167,7 +168,7 @@ class BinnedExpansion(Expansion):
         self._diagonal = torch.addcmul(self._diagonal, damping, self._reach.square().reciprocal())
 
     def stretch(self, step: Tensor) -> Tensor:
-        return (step / self._reach).abs().amax(1, keepdim=True)
+        return pad((step / self._reach).abs(), (0, 1)).amax(1, keepdim=True)
 
     def step_range(self) -> tuple[Tensor, Tensor]:
         model, fall = self.model, self.model.reach

@@ -96,6 +96,11 @@ class Formulas(Piece):
     def at(self, theta: Tensor) -> Factors:
         return _Evaluated(self, theta)
 
+    def mark_kinks(self, kinks: Tensor) -> None:
+        for kind in self.kinds:
+            if kind.tree.has_branches():
+                kinks[0, kind.columns.flatten()] = True
+
 
 def _skeleton(expression: Expression, names: list[str], numbers: list[float | PerBin]) -> Node:
     """Return a formula's tree, and append its leaves to the lists."""

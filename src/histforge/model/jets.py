@@ -32,6 +32,11 @@ class Node(NamedTuple):
         """Return whether any parameter is among the leaves."""
         return self.function == "parameter" or any(each.varies() for each in self.arguments)
 
+    def has_branches(self) -> bool:
+        """Return whether the formula is made of pieces, which need not join smoothly."""
+        branches = self.function in ("abs", "min", "max", *_COMPARISONS)
+        return branches or any(each.has_branches() for each in self.arguments)
+
 
 # Each function, and its two derivatives from the argument x and the value f.
 _UNARY: dict[str, tuple[Callable[..., Tensor], Callable[..., tuple[Tensor, Tensor]]]] = {

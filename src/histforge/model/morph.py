@@ -70,6 +70,12 @@ class Morphing(Piece):
     def at(self, theta: Tensor) -> Factors:
         return _Morphed(self, theta)
 
+    def mark_kinks(self, kinks: Tensor) -> None:
+        for shifts in self.shifts:
+            if shifts.curve.join == "kink":
+                bent = (shifts.table[..., shifts.count :] != 0).flatten(0, 1).any(0)
+                shifts.own(kinks).logical_or_(bent)
+
 
 class _Morphed(Factors):
     def __init__(self, piece: Morphing, theta: Tensor) -> None:

@@ -96,6 +96,9 @@ class Piece(Tables, ABC):
     def at(self, theta: Tensor) -> Factors:
         """Evaluate at a batch of points, in a way that autograd can follow."""
 
+    def mark_kinks(self, kinks: Tensor) -> None:
+        """Mark the parameters whose derivative may jump at 0, shape (1, parameter)."""
+
 
 @dataclass(frozen=True, kw_only=True)
 class Block(Tables):

@@ -35,7 +35,7 @@ _MOST_INFLATIONS = 4
 # How many standard deviations from zero a revived factor starts.
 _REVIVAL = 6.0
 # A loss of convexity, or a doubled half deviance, that makes a small model suspect.
-_WOBBLE, _STRAINED = 0.2, 30.0
+_WOBBLE, _STRAINED = 0.2, 20.0
 # Scattered starts vary this many of the least convex parameters. Where that is all of them the
 # starts are both cheap and telling, so there are more, and on less suspicion.
 _SCATTERED_PARAMETERS = 12
@@ -88,6 +88,9 @@ class _Screen:
         self.grid, self.low, self.high = grid, low, high
         self.free = low < high
         self.alphas = self.model.reach.isfinite() & self.free
+        information = expansion.information()
+        self.sigma = information.clamp(min=1e-24).rsqrt()
+        self.factors = self.free & ~self.alphas & (expansion.prior == 0) & (information > 1e-24)
         self.centre = torch.zeros_like(self.theta)
         self.model.constraints.gaussian.add(self.centre, self.model.split_data(expansion.data)[2])
         # No better minimum can cost more in its constraints than this one does in all. The
@@ -142,13 +145,12 @@ class _Screen:
         return found
 
     def revivals(self) -> list[Restarts]:
-        """Where free factors are at zero, move each parameter that would make them worth having."""
-        dead = self.free & (self.theta == 0) & (self.low == 0) & (self.expansion.prior == 0)
-        if not len(rows := dead.any(1).nonzero()[:, 0]):
-            return []
+        """Where free factors are near zero, move each parameter that would make them grow."""
         expansion = self.expansion
-        revived = (_REVIVAL * expansion.information().clamp(min=1e-24).rsqrt()).minimum(self.high)
-        theta = revived.where(dead, self.theta)
+        weak = self.factors & (self.theta.abs() < _REVIVAL / 2 * self.sigma)
+        if not len(rows := weak.any(1).nonzero()[:, 0]):
+            return []
+        theta = (self.theta + _REVIVAL * self.sigma).minimum(self.high).where(weak, self.theta)
         slope = expansion.slope[rows]
         there = self.model.select(rows).expand(theta[rows], expansion.data[rows], None, slope)
         change = torch.full_like(self.change, math.inf)
@@ -163,9 +165,10 @@ class _Screen:
         """Scatter the least convex parameters, with every factor back at a fair value."""
         convexity = (self.change / (self.rise + 1e-30)).where(self.open, math.inf).amin(2)
         small = self.alphas.sum(1) <= _SCATTERED_PARAMETERS
-        suspect = suspect | (convexity.amin(1) < -_WOBBLE) | (self.budget[:, 0] > _STRAINED)
+        strained = self.budget[:, 0] > _STRAINED + 3 * self.model.bins
+        suspect = suspect | (convexity.amin(1) < -_WOBBLE) | strained
         count = (suspect | thorough) * _SCATTERED_STARTS_OF_SMALL_MODELS
-        count = count.where(small, thorough * _SCATTERED_STARTS)
+        count = (count * (1 + 2 * strained)).where(small, thorough * _SCATTERED_STARTS)
         if not count.any():
             return []
         pattern = _pattern().to(self.theta.device)
@@ -178,9 +181,8 @@ class _Screen:
         _, columns = ranking.topk(min(_SCATTERED_PARAMETERS, ranking.shape[1]), largest=False)
         # A poor fit leaves room for minima further out.
         spread = (self.budget / _SCATTERED_PARAMETERS).sqrt().clamp(0.8, 2.0)
-        fair = self.expansion.information().clamp(min=1e-24).rsqrt()
         constrained = self.expansion.prior > 0
-        base = fair.where((self.theta == 0) & ~constrained & ~self.alphas, self.theta)
+        base = self.sigma.where(self.factors & (self.theta == 0), self.theta)
         base = base.masked_fill(constrained & ~self.model.reach.isfinite() & (base < 0.2), 1.0)
         values = pattern[index, : columns.shape[1]] * spread[owner]
         columns, starts = columns[owner], base[owner]
@@ -219,6 +221,6 @@ def _most_negative(score: Tensor, most: int) -> tuple[Tensor, Tensor]:
 @cache
 def _pattern() -> Tensor:
     """Return fixed standard normal points, each followed by its mirror image."""
-    size = (_SCATTERED_STARTS_OF_SMALL_MODELS // 2, 1, _SCATTERED_PARAMETERS)
+    size = (3 * _SCATTERED_STARTS_OF_SMALL_MODELS // 2, 1, _SCATTERED_PARAMETERS)
     points = np.random.RandomState(0).standard_normal(size) * [[1], [-1]]
     return torch.from_numpy(points.reshape(-1, _SCATTERED_PARAMETERS))

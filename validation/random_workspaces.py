@@ -1,0 +1,115 @@
+"""Harsh random workspaces against 50 random starts, and against their own symmetries.
+
+Run `python -m validation.random_workspaces [COUNT]`; the tests run a slice.
+"""
+
+import copy
+import math
+import sys
+from collections import Counter
+from concurrent.futures import ProcessPoolExecutor
+
+import numpy as np
+import torch
+
+import histforge as hf
+from histforge.inference.fitter import Fitter, join
+from histforge.solver import minimise
+from tests.workspaces import random_workspace
+
+STARTS = 50
+
+
+def lower_minima(model, result, seed):
+    """Return the fits of a CLs result in which random starts find a lower minimum."""
+    asimov, column = hf.asimov_data(model), model.poi_index
+    with model.running():
+        fitter = Fitter(model)
+        observed = fitter.fits()
+        fits = join(
+            observed.fixing(column, 0.0),
+            observed.within(column, 0.0, math.inf),
+            observed.fixing(column, 1.0),
+            fitter.fits(asimov).fixing(column, 1.0),
+        )
+        noise = model.tensor(
+            np.random.default_rng(seed).normal(size=(4 * STARTS, len(model.names)))
+        )
+        starts = torch.where(model.init == 0, 1.2 * noise, (0.2 * noise).exp())
+        starts[:, column] = (result.best or 1.0) * noise[:, column].exp()
+        found = minimise(fitter.problem(fits), starts, torch.arange(4).repeat_interleave(STARTS))
+        lowest = found.value.nan_to_num(math.inf, math.inf).view(4, STARTS).amin(1).tolist()
+    pairs = zip(result.half_deviance.items(), lowest, strict=True)
+    return [fit for (fit, ours), theirs in pairs if theirs < ours - 1e-4 - 1e-8 * abs(theirs)]
+
+
+def shuffled(document, seed):
+    """Return the same model with other names, and with every list in another order."""
+    document, rng = copy.deepcopy(document), np.random.default_rng(seed)
+    names = {"mu": "mu", "lumi": "lumi"}
+
+    def rename(entries):
+        rng.shuffle(entries)
+        for entry in entries:
+            entry["name"] = names.setdefault(entry["name"], f"n{rng.integers(10**9)}")
+        return entries
+
+    rename(document["observations"])
+    for channel in rename(document["channels"]):
+        for sample in rename(channel["samples"]):
+            rename(sample["modifiers"])
+    return document
+
+
+def with_signal_scaled(document, factor):
+    document = copy.deepcopy(document)
+    for sample in (s for c in document["channels"] for s in c["samples"] if s["name"] == "signal"):
+        sample["data"] = [factor * value for value in sample["data"]]
+        for modifier in sample["modifiers"]:
+            if modifier["type"] == "histosys":
+                modifier["data"] = {k: [factor * x for x in v] for k, v in modifier["data"].items()}
+    return document
+
+
+def numbers(result):
+    return np.array([result.observed, *result.expected])
+
+
+def check(seed):
+    """Return what is wrong on one workspace. A refusal is noted; any other exception is a crash."""
+    document = random_workspace(seed, harsh=True, signal_staterror=seed % 2 == 1)
+    model, faults = hf.load(document).compile(), []
+    try:
+        result = hf.cls(model)
+        if lower_minima(model, result, seed):
+            faults.append("lower minimum")
+        again = hf.cls(hf.load(shuffled(document, seed)).compile())
+        if not np.allclose(numbers(again), numbers(result), rtol=2e-4, atol=1e-6):
+            faults.append("order matters")
+        limit = hf.upper_limit(model)
+        if np.isnan([*numbers(result), *numbers(limit), hf.discovery(model).z]).any():
+            faults.append("NaN")
+        if seed % 2 == 0:
+            factor = 10.0 ** (seed % 13 - 6)
+            scaled = hf.upper_limit(hf.load(with_signal_scaled(document, factor)).compile())
+            if not np.allclose(numbers(scaled) * factor, numbers(limit), rtol=1e-3):
+                faults.append("scale matters")
+    except hf.FitError as error:
+        faults.append(f"refused: {str(error)[:40]}")
+    return faults
+
+
+def main(count=2000, first=0):
+    totals = Counter()
+    with ProcessPoolExecutor() as pool:
+        for seed, faults in enumerate(
+            pool.map(check, range(first, first + count), chunksize=5), first
+        ):
+            totals.update(fault.partition(":")[0] for fault in faults)
+            if faults:
+                print(seed, faults, flush=True)
+    print(f"{count} workspaces: {dict(totals) or 'no faults'}")
+
+
+if __name__ == "__main__":
+    main(*map(int, sys.argv[1:]))
