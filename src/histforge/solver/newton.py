@@ -18,7 +18,8 @@ from histforge.solver.problem import Expansion, Penalty, Problem, dot
 from histforge.solver.step import newton_step
 
 MAX_ITERATIONS = 150
-TOLERANCE = 1e-10
+# The last step is taken unseen, which leaves an error in the value far below this decrement.
+TOLERANCE = 1e-7
 # A parameter on a kink sits this far from 0, and its sign says which side's derivative applies.
 _KINK = 1e-30
 # Scales the value outside the domain, so that every point inside is better.
@@ -257,12 +258,12 @@ def _try_chunk(
     merit = expansion.value.unsqueeze(1)
     effort = 4 + iteration // 2 if tolerance <= TOLERANCE else 1 + iteration // 3
     # Small values are wanted to many digits. Members that crawl along a flat valley get leeway.
-    tolerance = max(tolerance, min(tolerance * 1.5 ** (iteration - 25), 1e-9 * 1.1**iteration))
+    tolerance = max(tolerance, 1e-9 * 1.1**iteration)
     size = merit.abs()
-    negligible = torch.add(size.clamp(1e-5, 1) * tolerance, size, alpha=1e-14)
+    negligible = torch.add(size.clamp(1e-7, 1) * tolerance, size, alpha=1e-14)
     if damping.any():
         expansion.damp(damping)
-    target, decrement, step = newton_step(expansion, point, low, high, negligible, effort)
+    target, decrement, step = newton_step(expansion, point, low, high, 1e-3 * negligible, effort)
     decrement, hint = decrement * (1 + damping), expansion.hint(step)
     damping = ((1 + damping) * expansion.stretch(step).clamp(0.1, 1e3) - 1).clamp(0, 1e12)
     slope = dot(expansion.gradient, target - point)
