@@ -2,33 +2,68 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from functools import wraps
 from typing import Any
 
 import click
+from click.core import ParameterSource
 
 import histforge as hf
-from histforge.cli.options import numbers, search_option, takes_model
+from histforge.cli.ensembles import expected_option, toy_options
+from histforge.cli.measuring import plots
+from histforge.cli.options import Command, numbers, search_option, takes_model
 from histforge.cli.output import prints_result
 from histforge.result import Result
 
-_statistic = click.option(
-    "--test-stat", "statistic", type=click.Choice(["qtilde", "q"]), default="qtilde"
-)
-_expected = click.option(
-    "--expected",
-    type=click.Choice(["postfit", "prefit"]),
-    default="postfit",
-    help="Whether expected values use the background fitted to the data.",
-)
+_DEFAULT_TOYS = 2000
+_TOY_OPTIONS = ("toys", "seed", "workers", "scheduler", "precision", "max_toys", "plot")
+
+
+def _statistic(*names: str) -> Callable[[Command], Command]:
+    return click.option(
+        "--test-stat",
+        "statistic",
+        type=click.Choice([*names, "lep", "tevatron"]),
+        default=names[0],
+        help="The last two need toys.",
+        show_default=True,
+    )
+
+
+def _calculator(command: Command) -> Command:
+    """Add --calctype, and refuse the options of toys where there are none."""
+
+    @click.option(
+        "--calctype",
+        type=click.Choice(["asymptotics", "toybased"]),
+        help="[default: asymptotics, unless --ntoys is given]",
+    )
+    @toy_options(f"Toys per hypothesis. [default: {_DEFAULT_TOYS}]")
+    @wraps(command)
+    def choosing(calctype: str | None, **options: Any) -> Any:
+        context = click.get_current_context()
+        if calctype == "toybased" and options["toys"] is None:
+            options["toys"] = _DEFAULT_TOYS
+        if calctype == "asymptotics" or options["toys"] is None:
+            for option in context.command.params:
+                source = context.get_parameter_source(option.name or "")
+                if option.name in _TOY_OPTIONS and source is not ParameterSource.DEFAULT:
+                    raise click.UsageError(f"{option.opts[0]} needs --calctype toybased")
+        return command(**options)
+
+    return choosing
 
 
 @click.command()
 @prints_result
+@plots("distributions")
 @takes_model
 @click.option("--test-poi", "mu", default=1.0, help="The signal strength.", show_default=True)
-@_statistic
-@_expected
+@_statistic("qtilde", "q")
+@expected_option
 @search_option
+@_calculator
 def cls(model: hf.Model, **options: Any) -> Result:
     """Compute CLs and its expected band."""
     return hf.cls(model, **options)
@@ -39,9 +74,12 @@ def cls(model: hf.Model, **options: Any) -> Result:
 @takes_model
 @click.option("--cl", default=0.95, help="The confidence level.", show_default=True)
 @click.option("--quantiles", callback=numbers, help="Of the band, with commas. [default: exact σ]")
-@_statistic
-@_expected
+@_statistic("qtilde", "q")
+@expected_option
 @search_option
+@_calculator
+@click.option("--precision", type=float, help="The relative error from toys. [default: 0.05]")
+@click.option("--max-toys", type=int, help="Where the search with toys stops regardless.")
 def limit(model: hf.Model, **options: Any) -> Result:
     """Compute upper limits on the signal strength."""
     return hf.upper_limit(model, **options)
@@ -49,10 +87,13 @@ def limit(model: hf.Model, **options: Any) -> Result:
 
 @click.command()
 @prints_result
+@plots("distributions")
 @takes_model
 @click.option("--test-poi", "mu", default=1.0, help="The signal that the expected Z assumes.")
-@_expected
+@_statistic("q0")
+@expected_option
 @search_option
+@_calculator
 def p0(model: hf.Model, **options: Any) -> Result:
     """Compute the p-value and significance of an excess."""
     return hf.discovery(model, **options)

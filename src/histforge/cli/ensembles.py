@@ -1,0 +1,103 @@
+"""The commands that always use toys, and the options of all that can."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import click
+
+import histforge as hf
+from histforge.cli.measuring import measures, parameter_option, plots
+from histforge.cli.options import Command, numbers
+from histforge.cli.output import prints_result
+from histforge.result import Result
+
+
+def toy_options(count_help: str, count: int | None = None) -> Callable[[Command], Command]:
+    """Return what adds `toys`, `seed`, `workers` and `scheduler` to a command."""
+    options = (
+        click.option("--scheduler", metavar="ADDRESS", help="Fit the toys on this Dask cluster."),
+        click.option("--workers", type=int, help="Processes for the toys. [default: as needed]"),
+        click.option("--seed", default=0, help="Of the toys.", show_default=True),
+        click.option(
+            "--ntoys", "toys", type=int, default=count, help=count_help, show_default=True
+        ),
+    )
+
+    def decorate(command: Command) -> Command:
+        for option in options:
+            command = option(command)
+        return command
+
+    return decorate
+
+
+expected_option = click.option(
+    "--expected",
+    type=click.Choice(["postfit", "prefit"]),
+    default="postfit",
+    help="Whether expected values use the background fitted to the data.",
+)
+
+
+def _ranges(_: click.Context, __: click.Parameter, items: tuple[str, ...]) -> dict[str, Any]:
+    parts = (item.rpartition("=") for item in items)
+    try:
+        return {name: [float(end) for end in ends.split(":")] for name, _, ends in parts}
+    except ValueError:
+        raise click.BadParameter("write NAME=LOW:HIGH") from None
+
+
+@click.command("feldman-cousins")
+@prints_result
+@plots("belt")
+@measures
+@parameter_option("the POI")
+@click.option("--cl", default=0.95, help="The confidence level.", show_default=True)
+@click.option(
+    "--range", "ranges", multiple=True, metavar="NAME=LOW:HIGH", callback=_ranges, help="To test."
+)
+@click.option("--points", default=15, help="Of the first grid, per axis.", show_default=True)
+@toy_options("Toys at each point.", 2000)
+def feldman_cousins(model: hf.Model, **options: Any) -> Result:
+    """Compute a Feldman–Cousins interval, or a region in two parameters."""
+    return hf.feldman_cousins(model, **options)
+
+
+def _draw_injection(result: Any) -> Any:
+    from histforge.plot.common import new_figure
+
+    axes = new_figure(15, 4.5).subplots(1, 3)
+    for ax, show in zip(axes, ("bias", "pulls", "coverage"), strict=True):
+        hf.plot.injection(result, ax, show=show)  # type: ignore[arg-type]
+    return axes[0]
+
+
+@click.command()
+@prints_result
+@plots(_draw_injection)
+@measures
+@click.option(
+    "--inject", "mu", default="0,1,2", callback=numbers, help="Signal strengths.", show_default=True
+)
+@click.option("--cl", type=float, help="Of the intervals whose coverage is found. [default: 1σ]")
+@click.option("--truth", metavar="WORKSPACE", help="Draw the toys from another workspace.")
+@expected_option
+@toy_options("Toys at each strength.", 1000)
+def injection(model: hf.Model, cl: float | None, truth: str | None, **options: Any) -> Result:
+    """Measure the bias and the coverage on toys with a known signal."""
+    if cl is not None:
+        options["cl"] = cl
+    if truth is not None:
+        given = click.get_current_context().params
+        workspace = hf.load(truth, basedir=given["basedir"], mass=given["mass"])
+        options["truth"] = workspace.compile(
+            *(given[name] for name in ("measurement", "poi", "device")),
+            interpolation=given["interpolation"],
+            mask=given["mask"],
+        )
+    return hf.injection_test(model, **options)
+
+
+COMMANDS = [feldman_cousins, injection]
