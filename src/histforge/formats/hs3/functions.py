@@ -1,0 +1,116 @@
+"""The functions of a document as trees of arithmetic."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from histforge.errors import InputError
+from histforge.formats.hs3.binning import Axis, centres, read_contents
+from histforge.formats.hs3.document import Document, Entry
+from histforge.formats.pyhf.samples import is_usable
+from histforge.formula import Call, Expression, PerBin, parse, walk
+
+MAX_NESTING = 40
+_TYPES = "product, sum, weighted_sum, polynomial, generic_function and histogram"
+_INTEGER_DIVISION = re.compile(
+    r"(?:^|[(,+-])(?<![\d.][eE].)\s*(\d{1,18})\s*/\s*(\d{1,18})(?![\w.])"
+)
+
+
+class Functions:
+    """Expands names into expressions.
+
+    Args:
+        leaf: What a name that is neither a function nor an observable stands for.
+        axes: The bins of the channel, if there is one.
+    """
+
+    def __init__(
+        self, document: Document, leaf: Callable[[str], Expression], axes: tuple[Axis, ...] = ()
+    ) -> None:
+        self._entries = document.named["functions"]
+        self._leaf, self._axes = leaf, axes
+        self._known: dict[str, Expression] = dict(centres(axes)) if axes else {}
+        self._open: list[str] = []
+
+    def expand(self, operand: str | float) -> Expression:
+        """Return the tree of a number or a name."""
+        if not isinstance(operand, str):
+            if not is_usable([operand]):
+                cause = f"{str(operand)[:24]} is not a finite number below 1e100"
+                raise InputError.of(cause, "Correct the step that produced it")
+            return float(operand)
+        if operand not in self._known:
+            entry = self._entries.get(operand)
+            self._known[operand] = self._function(entry) if entry else self._leaf(operand)
+        return self._known[operand]
+
+    def _function(self, entry: Entry) -> Expression:
+        name = entry.value["name"]
+        if name in self._open:
+            raise entry.refusal(f"the function {name!r} depends on itself", "Break the cycle")
+        if len(self._open) == MAX_NESTING:
+            cause = f"functions are nested deeper than the limit of {MAX_NESTING} levels"
+            raise entry.refusal(cause, "Merge some of them")
+        self._open.append(name)
+        try:
+            expression = self._by_type(entry)
+            list(walk(expression))  # Shared terms could double the tree at every level.
+        except InputError as error:
+            raise located(error, entry.pointer) from None
+        finally:
+            self._open.pop()
+        return expression
+
+    def _by_type(self, entry: Entry) -> Expression:
+        value = entry.value
+
+        def each(key: str) -> list[Expression]:
+            return [self.expand(operand) for operand in value[key]]
+
+        match value["type"]:
+            case "product":
+                return joined("*", each("factors"))
+            case "sum":
+                return joined("+", each("summands"))
+            case "weighted_sum":
+                if len(value["coefficients"]) != len(value["samples"]):
+                    cause = f"{value['name']!r} has not as many coefficients as samples"
+                    raise entry.refusal(cause, "Give one for each")
+                pairs = zip(each("coefficients"), each("samples"), strict=True)
+                return joined("+", [Call("*", pair) for pair in pairs])
+            case "polynomial":
+                x, (*lower, total) = self.expand(value["x"]), each("coefficients")
+                for coefficient in reversed(lower):
+                    total = Call("+", (coefficient, Call("*", (x, total))))
+                return total
+            case "generic_function" | "generic":
+                _check_divisions(entry)
+                return parse(value["expression"], self.expand)
+            case "histogram" if self._axes:
+                return PerBin(tuple(read_contents(value["data"], entry, self._axes)))
+        cause = f"the function {value['name']!r} has the type {value['type']!r}"
+        raise entry.refusal(f"{cause}, which is not supported here", f"Factors may use {_TYPES}")
+
+
+def joined(operator: str, terms: Sequence[Expression]) -> Expression:
+    """Return the sum or product of terms as a balanced tree, so that long lists stay shallow."""
+    if len(terms) == 1:
+        return terms[0]
+    half = len(terms) // 2
+    return Call(operator, (joined(operator, terms[:half]), joined(operator, terms[half:])))
+
+
+def located(error: InputError, pointer: str) -> InputError:
+    """Return an error in which the problems that have no pointer get one."""
+    return InputError(*(replace(p, pointer=p.pointer or pointer) for p in error.problems))
+
+
+def _check_divisions(entry: Entry) -> None:
+    for match in _INTEGER_DIVISION.finditer(entry.value["expression"]):
+        top, bottom = int(match[1]), int(match[2])
+        if bottom and top % bottom:
+            cause = f"{top}/{bottom} is {top // bottom} in ROOT but {top / bottom:.3g} elsewhere"
+            raise entry.refusal(cause, f"Write {top}.0/{bottom} or {top // bottom}")
