@@ -23,6 +23,7 @@ class HistogramFiles:
 
     def __init__(self) -> None:
         self._open: dict[str, tuple[Any, dict[str, str]]] = {}
+        self._read: dict[tuple[str, str], tuple[Values, Values]] = {}
 
     def __enter__(self) -> Self:
         return self
@@ -41,15 +42,21 @@ class HistogramFiles:
 
         With several axes the first runs fastest, as in ROOT's numbering of bins.
         """
-        file, key = os.fspath(path), _key(name)
+        address = (os.fspath(path), _key(name))
+        if address not in self._read:
+            self._read[address] = self._histogram(*address)
+        contents, errors = self._read[address]
+        return contents.copy(), errors.copy()
+
+    def _histogram(self, file: str, name: str) -> tuple[Values, Values]:
         directory, classes = self._file(file)
-        if key not in classes:
-            raise InputError.of(f"no histogram {name!r}", suggest(key, classes), file=file)
-        if not _HISTOGRAM_CLASS.fullmatch(classes[key]):
-            cause = f"{name!r} is a {classes[key]}, not a histogram"
+        if name not in classes:
+            raise InputError.of(f"no histogram {name!r}", suggest(name, classes), file=file)
+        if not _HISTOGRAM_CLASS.fullmatch(classes[name]):
+            cause = f"{name!r} is a {classes[name]}, not a histogram"
             raise InputError.of(cause, "Name a TH1, TH2 or TH3", file=file)
         try:
-            histogram = directory[key]
+            histogram = directory[name]
             contents = np.asarray(histogram.values(), dtype=np.float64).ravel("F")
             variances = np.asarray(histogram.variances(), dtype=np.float64).ravel("F")
         except Exception as error:  # A damaged file fails in many ways inside uproot.

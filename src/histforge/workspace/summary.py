@@ -78,8 +78,9 @@ def inspect(
     constraints = {}
     for name, kind, parameter in sorted(uses):
         modifiers.setdefault(name, set()).add(kind)
-        term = spec.constraints.get(parameter)
-        constraints[name] = _CONSTRAINTS[type(term)] if term else "unconstrained"
+        constraints.setdefault(name, "unconstrained")
+        if term := spec.constraints.get(parameter):
+            constraints[name] = _CONSTRAINTS[type(term)]
     configs = {}
     if workspace.format == "pyhf":
         configs = {m["name"]: m["config"] for m in workspace.reading.document["measurements"]}
@@ -107,10 +108,10 @@ def _poi(workspace: Workspace, measurement: str) -> str:
 
 
 def _uses(sample: Sample) -> list[tuple[str, str, str]]:
-    """Return the name, the type and one parameter of each modifier."""
+    """Return the name and the type of each modifier, once with each of its parameters."""
     scalars = [(morph.parameter, "histosys") for morph in sample.morphs]
     scalars += [(scale.parameter, "normsys") for scale in sample.scales]
     scalars += [(name, "lumi" if name == "lumi" else "normfactor") for name in sample.factors]
     scalars += [(name, "formula") for formula in sample.formulas for name in formula.parameters]
-    vectors = [(each.name, each.kind, max(each.parameters)) for each in sample.bin_factors]
+    vectors = [(b.name, b.kind, name) for b in sample.bin_factors for name in b.parameters]
     return [(name, kind, name) for name, kind in scalars] + vectors

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gzip
 import hashlib
 import json
 import os
@@ -12,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 from histforge.errors import DigestError, InputError, Problem, suggest
 from histforge.formats import read_document, read_source
 from histforge.formats.base import Reading
+from histforge.formats.output import replacing
 from histforge.formats.text import Source, collector_paused, read_json
 from histforge.spec import Spec
 from histforge.workspace.patch import Patch, apply_patch, load_patch
@@ -42,6 +44,13 @@ class Workspace:
     def to_dict(self) -> dict[str, Any]:
         """Return a copy of the document."""
         return read_json(self.reading.document)[0]
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the document as JSON, gzipped if the name ends in .gz."""
+        content = (json.dumps(self.reading.document, indent=4, sort_keys=True) + "\n").encode()
+        with replacing(path) as draft:
+            packs = os.fspath(path).endswith(".gz")
+            draft.write_bytes(gzip.compress(content, mtime=0) if packs else content)
 
     def digest(self, algorithm: str = "sha256") -> str:
         """Return the hash by which patchsets identify this workspace."""
@@ -168,7 +177,8 @@ class Workspace:
             }
             for operation in patch.operations
         ]
-        return replace(patch, operations=operations) if self.format == "pyhf" else patch
+        is_pyhf = "measurements" in self.reading.document
+        return replace(patch, operations=operations) if is_pyhf else patch
 
 
 def load(
@@ -177,7 +187,7 @@ def load(
     basedir: str | os.PathLike[str] | None = None,
     mass: float | None = None,
 ) -> Workspace:
-    """Read and check a workspace from a path, a stream, stdin ("-") or a dict.
+    """Read and check a workspace from a path, a stream, stdin ("-"), a dict or a pyhf.Workspace.
 
     Files may be gzipped. The format is told from the content.
 
