@@ -33,6 +33,9 @@ class _Beaten(Exception):
 class BestFit:
     """The free fit of a model, and conditional fits near it. Use it inside `model.running()`.
 
+    Attributes:
+        declared: The POI's upper bound that was lifted as a mere search range; else infinite.
+
     Args:
         bounds: Physical bounds by name. The POI has an upper bound only if it is named here.
         measured: The parameters that must be free. A POI that the model fixes is released.
@@ -45,13 +48,13 @@ class BestFit:
         global_search: bool = True,
         measured: Sequence[int] = (),
     ) -> None:
-        self._declared = math.inf
+        self.declared = math.inf
         release = {}
         bounds = dict(bounds or {})
         if model.poi in model.names:
             column = model.names.index(model.poi)
             if model.poi not in bounds:
-                self._declared = float(model.high[0, column])
+                self.declared = float(model.high[0, column])
                 bounds[model.poi] = (float(model.low[0, column]), None)
             release = {model.poi: None} if column in measured else {}
         self.model = model = model.with_parameters(release, bounds)
@@ -152,6 +155,13 @@ class BestFit:
             raise _Beaten(minimum.point[minimum.value.where(lower, math.inf).argmin()])
         return minimum
 
+    def release(self, points: Tensor) -> None:
+        """Repeat the free fit from other points, and start over if it ends lower."""
+        rows = self.fits.members.expand(len(points))
+        trial = self.minimum[self.fits.members]
+        self.fitter.restart(self.fits, trial, rows, points)
+        self.checked(self.fits, trial)
+
     def settled(self, job: Callable[[], T]) -> T:
         """Return what a job makes of conditional fits, once none of them beats the free fit."""
         for _ in range(_MAX_REFITS):
@@ -168,15 +178,17 @@ class BestFit:
         """Return the names of the masked parameters."""
         return tuple(self.model.names[index] for index in mask.nonzero()[:, 0].tolist())
 
-    def notes(self) -> tuple[str, ...]:
-        """Return what a reader should know of the best fit."""
+    def notes(self, reach: float = -math.inf) -> tuple[str, ...]:
+        """Return what a reader should know of the best fit, and of a POI that reaches so far."""
         notes = []
         if names := self.named(self.at_bound):
             notes.append(f"The best fit lies on a bound of {', '.join(names)}.")
         poi = self.model.poi
-        if poi in self.model.names and self.point[self.model.names.index(poi)] > self._declared:
+        if poi in self.model.names:
+            reach = max(reach, float(self.point[self.model.names.index(poi)]))
+        if reach > self.declared:
             notes.append(
-                f"The best fit of {poi} lies past its declared bound of {self._declared:g}, which "
+                f"The result for {poi} goes past its declared bound of {self.declared:g}, which "
                 "is only a search range. If the bound is physical, give it with bounds= or --bound."
             )
         return tuple(notes)

@@ -134,9 +134,7 @@ def _errors(best: BestFit, target: int, frozen: Tensor, method: str) -> Tensor:
 
 def _default_groups(model: Model) -> Mapping[str, Names]:
     if model.groups or not isinstance(model, BinnedModel):
-        return {
-            name: [x for x in group if x in model.names] for name, group in model.groups.items()
-        }
+        return {name: name for name in model.groups}
     priors = model.priors()
     local = [name for name in model.names[model.shared :] if name in priors]
     shared = [name for name in model.names[: model.shared] if name in priors]

@@ -113,6 +113,7 @@ def _curve(
         q = twice_difference(on_data, hypothesis.free.value)
         q = one_sided(q, hypothesis.best, grid, statistic)
         q_asimov = twice_difference(on_asimov, hypothesis.asimov.value)
+        q_asimov = one_sided(q_asimov, hypothesis.asimov.best, grid, statistic)
         # At μ = 0 both hypotheses are the same, and rounding must not tell them apart.
         q_asimov = q_asimov.masked_fill(grid == 0, 0.0)
         q = q.masked_fill((grid == 0) & (statistic == "qtilde"), 0.0)

@@ -127,14 +127,18 @@ def goodness_of_fit(
     """
     if toys is not None:
         check_count(toys)
+        if not model.asimov_is_best_fit:
+            cause = "toys of this model keep its auxiliary data still, which biases the p-value"
+            raise InputError.of(cause, "Use the asymptotic p-value, or a model that moves them")
     with model.running():
         best = BestFit(model, bounds, global_search)
         point, expected = best.minimum.point, best.model.expected_data(best.minimum.point)
-        if best.model.half_deviance(point, expected).abs() > 1e-4:
+        if model.asimov_is_best_fit and model.half_deviance(point, expected).abs() > 1e-4:
             remedy = "Give it a half_deviance method that is 0 on its expected data"
             raise InputError.of(f"{type(model).__name__} has no saturated model", remedy)
         is_bin, idle = _roles(best, expected)
-        constant = best.model.half_deviance(point, model.observed.where(idle, expected))
+        with_idle = model.observed.where(idle, expected)
+        constant = model.half_deviance(point, with_idle) - model.half_deviance(point, expected)
         statistic = max(2 * float(best.value - constant), 0.0)
         live = is_bin & ((expected != 0) | (model.observed != 0))[0]
         degrees = max(int(live.sum()) - _determined(best), 0)
@@ -170,7 +174,7 @@ def _roles(best: BestFit, expected: Tensor) -> tuple[Tensor, Tensor]:
         is_bin[bins] = True
     nudge = 1e-3 * (1 + best.point.abs()) * best.free
     moved = best.model.expected_data(best.minimum.point + nudge)
-    return is_bin, (moved == expected)[0] & ~is_bin
+    return is_bin, (moved == expected)[0] & ~is_bin & best.model.asimov_is_best_fit
 
 
 def _determined(best: BestFit) -> int:

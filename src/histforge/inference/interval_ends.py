@@ -127,8 +127,10 @@ class _Search:
         if (failed := narrow & ~close & z_high.isnan()).any():
             raise self.failure(rows[failed])
         ended = close | stopped | narrow | endless
+        # A best fit at the edge of what is possible should take few fits to recognise.
+        middle = ((low + high) / 2).where((low > 0) | z.isfinite(), high / 100)
         inside = (proposal > low) & (proposal < high)
-        self.position[rows] = position.where(ended, proposal.where(inside, (low + high) / 2))
+        self.position[rows] = position.where(ended, proposal.where(inside, middle))
         self.found[rows] = proposal.where(close, low).masked_fill(endless, math.inf)
         self.reached[rows] = ~stopped & (close | (narrow & z_high.isfinite()))
         return ended
@@ -145,6 +147,8 @@ class _Search:
         minimum = fitter.run(fits, search=False)
         before = (self.best.value + self.z_high[rows].square() / 2).where(jumped, minimum.value)
         self.best.checked(fits, fitter.search(fits, minimum))
+        # A long step may have passed over another minimum, which lies downhill from the end.
+        self.best.release(minimum.point[minimum.value.isfinite()])
         self.start[rows] = minimum.point
         rows = rows[minimum.value < before - 1e-7]
         self.high[rows] = math.inf

@@ -139,6 +139,6 @@ def interval(
         rivals = best.fitter.second_minimum()
         if split := [name for name in names if name in rivals]:
             notes.append(f"A likelihood scan may show a further interval of {', '.join(split)}.")
-        return Interval(
-            cl=cl, estimates=estimates, second_minimum=rivals, notes=(*best.notes(), *notes)
-        )
+        reach = estimates[model.poi].high if model.poi in estimates else None
+        notes[:0] = best.notes() if reach is None else best.notes(reach)
+        return Interval(cl=cl, estimates=estimates, second_minimum=rivals, notes=tuple(notes))

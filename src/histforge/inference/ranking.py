@@ -157,8 +157,10 @@ def _held_values(best: BestFit, columns: Tensor, method: str, prefit: bool) -> T
     """Return (parameter, move): down and up after the fit, then before it. NaN is no move."""
     centre, sides = best.point[columns].unsqueeze(1), best.model.tensor([-1.0, 1.0])
     held = centre + sides * best.uncertainties[columns].unsqueeze(1)
-    if method == "profile" and len(columns):
-        held = interval_ends(best, columns, 1.0).value
+    # On a bound the Hessian may give no uncertainty, but the profile still does.
+    profiled = (held.isnan().any(1) & (method == "refit")) | (method == "profile")
+    if profiled.any():
+        held[profiled] = interval_ends(best, columns[profiled], 1.0).value
     if prefit:
         priors, names = best.model.priors(), best.model.names
         widths = [priors.get(names[column], (0, math.nan))[1] for column in columns.tolist()]
@@ -196,8 +198,9 @@ def _notes(best: BestFit, target: int, impacts: list[Impact], method: str) -> tu
         )
     unknown = [x.name for x in impacts if any(map(math.isnan, x.postfit + (x.prefit or ())))]
     if unknown:
+        remedy = "" if method == "profile" else " The method 'profile' may give them one."
         notes.append(
-            "These parameters lack an impact, for want of an uncertainty or of a fit that "
-            f"converges: {', '.join(unknown)}."
+            "These parameters lack an impact, since they have no finite uncertainty or the model "
+            f"cannot be fitted that far out: {', '.join(unknown)}.{remedy}"
         )
     return tuple(notes)

@@ -25,9 +25,9 @@ def select(model: Model, patterns: Names | None) -> list[int]:
         return [model.poi_index]
     position = {name: index for index, name in enumerate(model.names)}
     known = {"constrained": [position[name] for name in model.priors()]}
-    for group, names in model.groups.items():
-        known[group] = [position[name] for name in names if name in position]
-    known |= vector_families(model.names) | {name: [index] for name, index in position.items()}
+    known["*"] = list(position.values())
+    known |= vector_families(model.names) | {name: model.columns(name) for name in model.groups}
+    known |= {name: [index] for name, index in position.items()}
     columns: list[int] = []
     for pattern in [patterns] if isinstance(patterns, str) else patterns:
         if not isinstance(pattern, str):

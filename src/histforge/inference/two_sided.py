@@ -13,8 +13,7 @@ from torch import Tensor
 
 from histforge.errors import FitError, InputError
 from histforge.inference.best_fit import BestFit, Bounds
-from histforge.inference.fitter import twice_difference
-from histforge.inference.hypothesis import Asimov
+from histforge.inference.fitter import join, twice_difference
 from histforge.inference.selection import index_tensor
 from histforge.model import Model
 from histforge.result import Result, Table, plain, probability_text, second_minimum_note
@@ -145,10 +144,9 @@ def _boundary_sigmas(best: BestFit, column: int, point: Tensor) -> list[float]:
     ends = torch.stack([best.low[column], best.high[column]])
     sigmas, finite = torch.full_like(ends, math.inf), ends.isfinite()
     if finite.any():
-        asimov = Asimov(best.fitter, point)
-        fits = asimov.fits.rows(index_tensor(best.model, [0] * int(finite.sum())))
-        minimum = best.run(fits.fixing(column, ends[finite]))
-        sigmas[finite] = twice_difference(minimum.value, asimov.value).sqrt()
+        free = best.fitter.fits(best.model.expected_data(point), point)
+        value = best.run(join(free, *(free.fixing(column, end) for end in ends[finite]))).value
+        sigmas[finite] = twice_difference(value[1:], value[:1]).sqrt()
     if sigmas.isnan().any():
         name = best.model.names[column]
         raise FitError(

@@ -14,7 +14,7 @@ from histforge.errors import InputError, suggest
 from histforge.inference.best_fit import BestFit, Bounds
 from histforge.inference.hypothesis import Expectation, check_choice
 from histforge.inference.profiles import Array
-from histforge.model import BinnedModel, Model
+from histforge.model import Model
 from histforge.result import Result, Table, plain, second_minimum_note
 
 # The step of a central difference, in σ: small against curvature, large against rounding.
@@ -146,14 +146,14 @@ def _yields(
         total = propagated(*(np.sum(parts, 0) for parts in zip(*own.values(), strict=True)))
         samples = {sample: propagated(*pair) for sample, pair in own.items() if sample is not None}
         channels[name] = ChannelYields(model.observed[0, bins].cpu().numpy().copy(), total, samples)
-    specified = model.spec.samples() if isinstance(model, BinnedModel) else ()
+    specified = model.spec.samples() if hasattr(model, "spec") else ()
     signals = dict.fromkeys(sample.name for sample in specified if model.poi in sample.parameters)
     return Yields(stage=stage, channels=channels, signals=tuple(signals), **remarks)
 
 
 def _rates(model: Model, theta: Tensor) -> dict[str, dict[Any, Array]]:
     """Return the yields by channel and sample, which is None for a model that has no samples."""
-    if isinstance(model, BinnedModel):
+    if hasattr(model, "expected_yields"):
         return model.expected_yields(theta)
     totals = model.expected_data(theta).cpu().numpy()
     return {name: {None: totals[:, bins]} for name, bins in model.bin_labels().items()}
@@ -161,14 +161,17 @@ def _rates(model: Model, theta: Tensor) -> dict[str, dict[Any, Array]]:
 
 def _slopes(model: Model, point: Tensor, step: Tensor) -> dict[str, dict[Any, Array]]:
     """Return ∂(yield)/∂θ, shape (parameter, bin). On a kink it is the mean of the two sides."""
-    moves = torch.diag(step).split(max(model.chunk, 64))
+    # One row that moves nothing keeps the batch from being empty.
+    step = torch.cat([step, step.new_zeros(1)])
+    moves = torch.diag(step)[:, :-1].split(max(model.chunk, 64))
     pairs = [(_rates(model, point + part), _rates(model, point - part)) for part in moves]
     span = (2 * step).where(step > 0, math.inf).unsqueeze(1).cpu().numpy()
+
+    def slope(name: str, sample: Any) -> Array:
+        change = np.concatenate([up[name][sample] - down[name][sample] for up, down in pairs])
+        return (change / span)[:-1]
+
     return {
-        name: {
-            sample: np.concatenate([up[name][sample] - down[name][sample] for up, down in pairs])
-            / span
-            for sample in samples
-        }
+        name: {sample: slope(name, sample) for sample in samples}
         for name, samples in pairs[0][0].items()
     }

@@ -129,7 +129,7 @@ def goodness_of_fit(result: GoodnessOfFit, ax: Axes | None = None) -> Axes:
     end = 1.05 * max(result.statistic, chi2.isf(1e-3, max(degrees, 1)), toys.max(initial=0))
     if len(toys):
         style = {"density": True, "color": BLUE, "alpha": 0.5, "histtype": "stepfilled"}
-        ax.hist(toys, 50, (0, end), label=f"{len(toys)} toys", **style)
+        ax.hist(toys, bins=50, range=(0, end), label=f"{len(toys)} toys", **style)
     if degrees:
         x = np.linspace(end / 200, end, 400)
         ax.plot(x, chi2.pdf(x, degrees), color="black", label=f"χ², {degrees} degrees of freedom")

@@ -130,9 +130,9 @@ def correlations(result: Correlations, ax: Axes | None = None, *, most: int = 25
     shown = result.reduced(most)
     count, names = len(shown.names), labels(shown.names, 36)
     cell = min(0.3, 30 / max(count, 1))
-    ax = axes_or_new(ax, 4.5 + cell * count, 3.3 + cell * count)
+    ax = axes_or_new(ax, 4 + cell * count, 2.3 + cell * count)
     percent = 100 * shown.matrix if count else np.full((1, 1), np.nan)
-    image = ax.imshow(percent, cmap="RdBu_r", vmin=-100, vmax=100, interpolation="nearest")
+    image = ax.imshow(percent, "RdBu_r", vmin=-100, vmax=100, aspect="auto", interpolation="none")
     size = min(8, 60 * cell)
     ax.set_xticks(range(count), names, rotation=45, ha="right", rotation_mode="anchor", size=size)
     ax.set_yticks(range(count), names, size=size)
@@ -140,7 +140,7 @@ def correlations(result: Correlations, ax: Axes | None = None, *, most: int = 25
         value = percent[row, column]
         style = {"ha": "center", "va": "center", "color": "white" if abs(value) > 60 else "black"}
         ax.text(column, row, f"{value:.0f}".replace("-", "−"), fontsize=7, **style)
-    ax.figure.colorbar(image, cax=ax.inset_axes((1.02, 0, 0.03, 1)), label="Correlation (%)")
+    ax.figure.colorbar(image, ax=ax, pad=0.02, aspect=30, label="Correlation (%)")
     if count < len(result.names):
         ax.set_title(f"The {count} most correlated of {len(result.names)} parameters", fontsize=10)
     return ax

@@ -83,7 +83,7 @@ def yields(
     ax.legend(handles=handles, loc="upper left", bbox_to_anchor=(1, 1), frameon=False, fontsize=9)
     ax.set_title(result.title + ("" if channel is None else f": {label(channel)}"), fontsize=11)
     if channel is None:
-        names = labels(list(result.channels), 32)
+        names = labels(list(result.channels), 40)
         ratio_ax.set_xticks(range(count), names, rotation=90 if count > 3 else 0, fontsize=8)
     elif edges is None:
         ratio_ax.set_xlabel("Bin")
@@ -117,7 +117,8 @@ def channels(
             each.tick_params(which="both", labelsize=8)
             each.set_ylabel("" if column else each.get_ylabel(), fontsize=9)
     style = {"ncols": columns + 1, "frameon": False, "fontsize": 9, "title": result.title}
-    figure.legend(handles=list(handles.values()), loc="outside upper center", **style)
+    entries = sorted(handles.values(), key=lambda handle: handle.get_label() == "Uncertainty")
+    figure.legend(handles=entries, loc="outside upper center", **style)
     return figure
 
 
