@@ -9,7 +9,7 @@ import histforge as hf
 
 SOURCE = Path(hf.__file__).parent
 LAYERS = [
-    {"errors", "extras", "result", "formula", "spec", "simplified_spec", "executors"},
+    {"errors", "extras", "result", "formula", "spec", "renaming", "simplified_spec", "executors"},
     {"formats"},
     {"workspace"},
     {"solver"},

@@ -36,9 +36,9 @@ _MOST_INFLATIONS = 4
 _REVIVAL = 6.0
 # A loss of convexity, or a doubled half deviance, that makes a small model suspect.
 _WOBBLE, _STRAINED = 0.2, 20.0
-# Scattered starts vary this many of the least convex parameters. Where that is all of them the
-# starts are both cheap and telling, so there are more, and on less suspicion.
-_SCATTERED_PARAMETERS = 12
+# Scattered starts vary this many of the least convex parameters. Where that is all of them and the
+# bins are few, the starts are both cheap and telling, so there are more, and on less suspicion.
+_SCATTERED_PARAMETERS, _FEW_BINS = 12, 40
 _SCATTERED_STARTS, _SCATTERED_STARTS_OF_SMALL_MODELS = 4, 32
 
 
@@ -164,7 +164,7 @@ class _Screen:
     def scattered(self, suspect: Tensor, thorough: Tensor) -> list[Restarts]:
         """Scatter the least convex parameters, with every factor back at a fair value."""
         convexity = (self.change / (self.rise + 1e-30)).where(self.open, math.inf).amin(2)
-        small = self.alphas.sum(1) <= _SCATTERED_PARAMETERS
+        small = (self.alphas.sum(1) <= _SCATTERED_PARAMETERS) & (self.model.bins <= _FEW_BINS)
         strained = self.budget[:, 0] > _STRAINED + 3 * self.model.bins
         suspect = suspect | (convexity.amin(1) < -_WOBBLE) | strained
         count = (suspect | thorough) * _SCATTERED_STARTS_OF_SMALL_MODELS

@@ -24,6 +24,8 @@ TOLERANCE = 1e-7
 _KINK = 1e-30
 # Scales the value outside the domain, so that every point inside is better.
 _OUTSIDE = 1e100
+# A violation this small is rounding in the input, and must not steer a fit.
+_NO_SLACK = 1e-12
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -286,9 +288,10 @@ def _next_penalty(expansion: Expansion, penalty: Penalty, decrement: Tensor) -> 
     if not change.any():
         return None
     scale = penalty.scale.maximum(expansion.slack_scale())
-    off = change / penalty.stiffness > (1e-7 * scale).minimum(1e-6 + 1e-13 * scale)
-    gap = change.square() / penalty.stiffness
-    off = (off | (gap > 1e-8 + 10 * decrement)) & (scale > 1e-25)
+    distance = change / penalty.stiffness
+    gap = change * distance
+    off = (distance > (1e-7 * scale).minimum(1e-6 + 1e-13 * scale)) | (gap > 1e-8 + 10 * decrement)
+    off &= (distance > _NO_SLACK) & (scale > _NO_SLACK)
     stiffer = (10 * penalty.stiffness).maximum(30 / scale.square())
     due = decrement < 0.03 * gap.sum(-1, keepdim=True)
     stiffness, scale = stiffer.where(off, penalty.stiffness), scale.where(off, penalty.scale)
