@@ -12,8 +12,11 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from histforge.errors import FitError, InputError, suggest
+from histforge.formula import Formula, parse
 from histforge.inference.fitter import Fits
 from histforge.model import Model
+from histforge.model.formulas import Formulas, FormulaUse
+from histforge.model.rates import TINY
 from histforge.solver import solve_newton
 
 Array = NDArray[np.float64]
@@ -26,10 +29,20 @@ NAMED = ("flat", "jeffreys", "reference")
 _DISTANCES = np.logspace(-4, 4, 65)
 
 
-def check_prior(prior: Prior) -> None:
-    """Refuse what is neither a function nor the name of a prior."""
-    if not callable(prior) and prior not in NAMED:
-        raise InputError.of(f"{prior!r} is not a prior", suggest(str(prior), NAMED))
+def checked_prior(prior: Prior, poi: str) -> Prior:
+    """Return a prior with any formula turned into a function, or refuse it."""
+    if callable(prior) or (isinstance(prior, str) and prior in NAMED):
+        return prior
+    if not isinstance(prior, str):
+        raise InputError.of(f"{prior!r} is not a prior", "Give a name, a formula or a function")
+    expression = parse(prior)
+    for name in Formula("prior", expression).parameters - {poi, "x"}:
+        cause = f"{prior!r} is neither the name of a prior nor a formula in {poi} or x"
+        raise InputError.of(cause, suggest(name, (*NAMED, poi)))
+    cpu = torch.device("cpu")
+    use = FormulaUse(0, 0, slice(0, 1), expression, {poi: 0, "x": 0})
+    formula = Formulas.of([use], (1, 1), 1, cpu)
+    return lambda values: formula.at(torch.from_numpy(values[:, None])).value.numpy().ravel() - TINY
 
 
 def checked_range(model: Model, prior_range: Any) -> tuple[float, float]:

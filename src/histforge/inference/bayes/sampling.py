@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from histforge.errors import FitError, InputError
 from histforge.inference.bayes.chains import Chains
-from histforge.inference.bayes.priors import Prior, check_prior, checked_range
+from histforge.inference.bayes.priors import Prior, checked_prior, checked_range
 from histforge.inference.bayes.result import LEAST_TAIL, Posterior, arviz
 from histforge.inference.bayes.survey import Survey
 from histforge.inference.fitter import Fitter
@@ -52,8 +52,8 @@ def posterior(
     their bounds where they have none.
 
     Args:
-        prior: On the POI: "flat", "jeffreys", "reference", or a function from a NumPy array to
-            densities, which need not be normalised.
+        prior: On the POI: "flat", "jeffreys", "reference", a formula such as "1/sqrt(x)", or a
+            function from a NumPy array to densities. It need not be normalised.
         prior_range: By default from 0 upwards without end. None leaves an end open.
         effective_samples: The least for the POI. Errors fall with its square root.
         chains: By default about one for every 64 effective samples.
@@ -64,8 +64,8 @@ def posterior(
         FitError: If the chains do not converge.
     """
     checked_quantiles(cl, ())
-    check_prior(prior)
     low, high = checked_range(model, prior_range)
+    density = checked_prior(prior, model.names[model.poi_index])
     _check_count(effective_samples, "effective samples", 100, MOST_EFFECTIVE_SAMPLES)
     wanted = max(effective_samples, math.ceil(2 * LEAST_TAIL / min(cl, 1 - cl)))
     _check_count(wanted, f"effective samples, as a level of {cl} needs", 0, MOST_EFFECTIVE_SAMPLES)
@@ -76,7 +76,7 @@ def posterior(
         raise InputError.of(f"{seed!r} is not a seed", "Give a whole number of 0 or more")
     with model.running():
         fitter = Fitter(model)
-        survey = Survey(fitter, fitter.fits().within(model.poi_index, low, high), prior)
+        survey = Survey(fitter, fitter.fits().within(model.poi_index, low, high), density)
         batch = Chains(survey.target, survey.landmarks, chains, np.random.default_rng(seed))
         draws, quality = _sample(batch, wanted, max_draws)
     notes = survey.notes
@@ -132,7 +132,7 @@ def _judge(chains: Chains, draws: NDArray[np.float64], wanted: int) -> _Quality:
     with np.errstate(all="ignore"):
         for column in chains.target.columns.tolist():
             is_poi = column == model.poi_index
-            # Ranking the draws of hundreds of nuisance parameters would cost as much as making them.
+            # Ranking the draws of hundreds of parameters would cost as much as making them.
             value = arviz().rhat(draws[..., column], method="rank" if is_poi else "split")
             rhat[model.names[column]] = value = float(np.nan_to_num(value, nan=math.inf))
             shortfalls.append((value - 1) / ((POI_RHAT if is_poi else NUISANCE_RHAT) - 1))

@@ -124,7 +124,7 @@ class Survey:
                 f"the posterior is improper, so no limit exists: nuisance parameters hide the "
                 f"signal, and at {poi} = {value:.3g} the likelihood times the prior has only "
                 f"fallen to {math.exp(-height):.2g} of its peak",
-                "Give the prior a range, with prior_range=(0, HIGH) or --prior-range 0,HIGH",
+                "Give the prior a range, with prior_range=(0, HIGH) or --prior-range 0:HIGH",
             )
         if math.isinf(end):
             self.notes.append(
