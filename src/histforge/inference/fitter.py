@@ -116,7 +116,7 @@ class Fitter:
 
     def search(self, fits: Fits, minimum: Minimum) -> Minimum:
         """Turn local minima into global ones in place, unless the search is off."""
-        if self.global_search:
+        if self.global_search and not self.model.unimodal:
             search_globally(self.problem(fits), minimum)
             self.note_rivals(fits, minimum)
         return minimum

@@ -48,6 +48,7 @@ class Model(ABC):
         observed: Shape (member, datum).
         chunk: How many rows the solver expands at once.
         kinks: Which parameters have a discontinuous derivative at 0, if any.
+        unimodal: Set it if there can be no second minimum, to save the search for one.
         groups: Named sets of parameters.
         asimov_is_best_fit: Whether `expected_data` keeps its promise. If not, as when it leaves
             the auxiliary data where they are, Asimov data get a free fit of their own.
@@ -55,6 +56,7 @@ class Model(ABC):
 
     chunk: int = 256
     kinks: Tensor | None = None
+    unimodal: bool = False
     asimov_is_best_fit: bool = True
 
     def __init__(

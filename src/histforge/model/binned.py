@@ -18,6 +18,7 @@ from histforge.model.base import Model
 from histforge.model.blocks import BlockBuilder
 from histforge.model.expansion import BinnedExpansion
 from histforge.model.layout import lay_out
+from histforge.model.linear import Linear
 from histforge.model.rates import Cells
 from histforge.model.screen import GRID
 from histforge.model.terms import (
@@ -44,6 +45,7 @@ class BinnedModel(Model):
     Attributes:
         channels: The bins of each channel, as a slice of the data.
         shared: How many parameters come before the local ones, which act on one bin each.
+        linear: Whether the bin totals are linear in the parameters.
     """
 
     def __init__(self, specs: Sequence[Spec], device: str | torch.device, threads: int) -> None:
@@ -98,6 +100,11 @@ class BinnedModel(Model):
         self.has_formulas = any(builder.formulas for builder in builders)
         own = (sample for channels in layout.own for samples in channels for sample in samples)
         self._only_signals_differ = all(self.poi in sample.factors for sample in own)
+        self.unimodal = self.grid is None and not self.has_formulas
+        self.linear = all(
+            block.others is None and all(isinstance(piece, Linear) for piece in block.pieces)
+            for block in self.blocks
+        )
         self.groups = dict(self.spec.groups)
         slots = sum(block.slots for block in self.blocks)
         entries = (self.bins + slots * len(self.channels)) * sum(alphas)

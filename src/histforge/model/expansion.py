@@ -76,6 +76,7 @@ class BinnedExpansion(Expansion):
         # Off the floor of a narrow valley w is large and misleads. The last step's prediction of
         # it does not, and ends up equal. With none, this is the Gauss–Newton method.
         slope = self.slope if hint is None else torch.zeros_like(self.slope) if rough else hint
+        self.direct = rough or model.linear
         for block in self.varying:
             block.add_jacobian(self.jacobian)
             if second_order:

@@ -21,6 +21,7 @@ from histforge.model.rates import Tables
 STEEP = 0.7
 DISTANCES = (1.0, 1.4, 1.9, 2.5, 3.3)
 _LEAST_GROWTH = 3.0
+_MOST_WAYS = 100
 
 
 class Response(NamedTuple):
@@ -71,8 +72,11 @@ def find_inflations(
 ) -> Inflations | None:
     """Return the ways to inflate the samples with either sign."""
     ways: list[list[tuple[SteepSample, float]]] = [[] for _ in range(members)]
-    for sample in samples:
-        ways[sample.member] += [(sample, sign) for sign in ((1, -1) if sample.additive else (1,))]
+    for sample in sorted(samples, key=lambda sample: -sample.logarithmic.steepest()[1]):
+        if len(ways[sample.member]) < _MOST_WAYS:
+            ways[sample.member] += [
+                (sample, sign) for sign in ((1, -1) if sample.additive else (1,))
+            ]
     if not samples:
         return None
     shape = (members, max(map(len, ways)), len(DISTANCES))

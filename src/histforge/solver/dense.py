@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from histforge.solver.problem import Expansion, Penalty
+from histforge.solver.problem import Expansion, Penalty, Restarts
 
 
 class DenseExpansion(Expansion):
@@ -42,6 +43,19 @@ class DenseExpansion(Expansion):
         return solve
 
 
+class _Opaque(DenseExpansion):
+    """The expansion of a function of which nothing else is known."""
+
+    point: Tensor
+
+    def restarts(self, low: Tensor, high: Tensor, thorough: Tensor) -> Restarts:
+        """Return each minimum's mirror image, and fixed points on the scale of its values."""
+        noise = np.random.RandomState(0).standard_normal((2, 1, self.point.shape[1]))
+        moves = torch.as_tensor(noise, device=low.device) * self.point.abs().clamp(min=1)
+        starts = torch.cat([-self.point, *(self.point + moves), *(self.point - moves)])
+        return Restarts(torch.arange(len(low), device=low.device).repeat(5), starts)
+
+
 def autograd_expansion(
     function: Callable[..., tuple[Tensor, Tensor | None]],
     point: Tensor,
@@ -64,4 +78,6 @@ def autograd_expansion(
         (hessian,) = torch.autograd.grad(
             gradient, point, units.unsqueeze(1).expand(-1, *point.shape), is_grads_batched=True
         )
-    return DenseExpansion(value.detach(), gradient.detach(), hessian.transpose(0, 1), force)
+    expansion = _Opaque(value.detach(), gradient.detach(), hessian.transpose(0, 1), force)
+    expansion.point = point.detach()
+    return expansion

@@ -259,6 +259,7 @@ def _try_chunk(
     expansion = problem.expand(rows, point, penalty, hint)
     merit = expansion.value.unsqueeze(1)
     effort = 4 + iteration // 2 if tolerance <= TOLERANCE else 1 + iteration // 3
+    effort = 0 if expansion.direct and iteration < 8 else effort
     # Small values are wanted to many digits. Members that crawl along a flat valley get leeway.
     tolerance = max(tolerance, 1e-9 * 1.1**iteration)
     size = merit.abs()
@@ -270,7 +271,8 @@ def _try_chunk(
     damping = ((1 + damping) * expansion.stretch(step).clamp(0.1, 1e3) - 1).clamp(0, 1e12)
     slope = dot(expansion.gradient, target - point)
     update = None if penalty is None else _next_penalty(expansion, penalty, decrement)
-    converged = decrement <= negligible
+    # The first step is a rough one, and so must be smaller to be the last.
+    converged = decrement <= (negligible if iteration else 1e-3 * negligible)
     if expansion.outside is not None:
         scale = torch.full_like(merit, _OUTSIDE).where(expansion.outside.unsqueeze(1), 1.0)
         merit, slope = merit * scale, slope * scale

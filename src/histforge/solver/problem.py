@@ -56,12 +56,14 @@ class Expansion(ABC):
         gradient: Shape (batch, parameter).
         outside: Which points lie outside the function's domain. There the expansion is that of
             a positive stand-in that leads back in.
+        direct: Whether the preconditioner is the Hessian's inverse, up to its regularisation.
         force: That of each term of the penalty, if there is one. It is the next multiplier.
     """
 
     value: Tensor
     gradient: Tensor
     outside: Tensor | None = None
+    direct: bool = False
     force: Tensor | None = None
 
     @abstractmethod

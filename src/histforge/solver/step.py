@@ -58,8 +58,7 @@ def solve_newton(
     residual = -gradient
     direction = solve(residual)
     size = dot(residual, direction).abs()
-    active = size > negligible
-    if not active.any():
+    if not effort or not (active := size > negligible).any():
         return direction, size
     # Solving more exactly as the minimum nears keeps Newton's quadratic convergence.
     goal = (size * size.clamp(max=1e-2)).clamp(min=negligible * 0.1)
