@@ -67,3 +67,8 @@ def test_third_moments_follow_from_the_envelopes(data):
     published = read(FOLDER / "cms-sus-20-004.json")
     found = third_moments_of(np.array(published["envelopes"]))
     assert found == pytest.approx(published["third_moments"], rel=1e-5, abs=1e-6)
+
+
+def test_hepdata_tables_hold_the_90_bin_model(data):
+    found = hf.load_hepdata_tables(FOLDER / "sl-paper-90bin", "third_moment_expansion")
+    assert found == read(FOLDER / "sl-paper-90bin.json") | {"kind": "third_moment_expansion"}

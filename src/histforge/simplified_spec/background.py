@@ -102,7 +102,7 @@ def inputs_for(kind: str, available: Mapping[str, Any], file: str = "") -> dict[
 
 
 def describe_background(kind: str, spey: bool, given: Mapping[str, Array], file: str) -> Background:
-    """Return the background of a kind from arrays of the right shapes, keyed as in the JSON form."""
+    """Return a background from arrays of the right shapes, keyed as in the JSON form."""
     present = [key for key in MOMENTS if key in given]
     if set(present) not in map(set, INPUTS[kind]):
         raise _wrong_inputs(kind, present, file)
@@ -191,7 +191,7 @@ def _skewed(sigma: Array, moments: Array, file: str) -> tuple[Array, Array]:
             file=file,
             cause=f"the third moments of bins {np.flatnonzero(excessive).tolist()} exceed √8 σ³, "
             "the most that a quadratic can have",
-            remedy="These bins are taken as symmetric; the kind 'effective_sigma' has no such limit",
+            remedy="They are taken as 0; the kind 'effective_sigma' has no such limit",
         )
         warnings.warn(str(problem), HistforgeWarning, stacklevel=2)
     share = np.divide(moments, largest, out=np.zeros_like(sigma), where=~excessive & (sigma > 0))

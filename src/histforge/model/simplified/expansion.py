@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
+from histforge.model.rates import contract
 from histforge.model.simplified.curves import other_branches
 from histforge.model.terms import SCARCE, expand_poisson
 from histforge.solver import DenseExpansion, Penalty, Restarts
@@ -36,48 +37,46 @@ class SimplifiedExpansion(DenseExpansion):
         data: Tensor,
         penalty: Penalty | None,
         hint: Tensor | None,
+        second_order: bool = True,
     ) -> None:
         self.model, self.theta = model, theta
-        mu, own, of_signal = model.split_parameters(theta)
+        self._mu, own, of_signal = model.split_parameters(theta)
         self._counts, auxiliary = model.split_data(data)
         self._t = own @ model.mixing.T
         self._background, self._rise, bend = model.curve(self._t, *model.coefficients)
-        signal, log_slope = model.signal.at(of_signal)
-        self._signal = mu * signal
+        self._per_mu, log_slope = model.signal.at(of_signal)
+        self._relative = model.signal.by_parameter(log_slope, of_signal.shape[1])
+        self._signal = self._mu.sum(1, keepdim=True) * self._per_mu
         self._room: Tensor | None = None
         self._background_room: Tensor | None = None
-
-        by_mu = signal.expand_as(self._t).unsqueeze(2)[..., : mu.shape[1]]
-        parts = [by_mu, self._rise.unsqueeze(2) * model.mixing]
-        if of_signal.shape[1]:
-            relative = model.signal.by_parameter(log_slope, of_signal.shape[1])
-            parts.append(self._signal.unsqueeze(2) * relative)
-        self._jacobian = jacobian = torch.cat(parts, 2)
 
         total = self._signal + self._background
         if model.whitening is None:
             value, slope, weight = self._poisson(total, penalty, hint)
-            hessian = (jacobian * weight.unsqueeze(2)).mT @ jacobian
         else:
-            residual, white = (total - self._counts) @ model.whitening.T, model.whitening @ jacobian
-            value, slope = residual.square().sum(1) / 2, residual @ model.whitening
-            hessian = white.mT @ white
-        gradient = (slope.unsqueeze(1) @ jacobian).squeeze(1)
-
-        first, last = mu.shape[1], mu.shape[1] + own.shape[1]
-        if own.shape[1]:
-            value = value + self._add_background(
-                gradient[:, first:last], hessian[:, first:last, first:last], slope, bend, penalty
-            )
-        if of_signal.shape[1]:
-            weighted = (slope * signal).unsqueeze(2) * relative
-            hessian[:, last:, last:] += mu.unsqueeze(2) * (weighted.mT @ relative)
-            hessian[:, 0, last:] += weighted.sum(1)
-            hessian[:, last:, 0] += weighted.sum(1)
-        pull = theta[:, first:] - auxiliary
-        gradient[:, first:] += pull
-        hessian.diagonal(0, 1, 2)[:, first:] += 1
+            residual = (total - self._counts) @ model.whitening.T
+            value, slope, weight = residual.square().sum(1) / 2, residual @ model.whitening, None
+        by_background, by_t = slope, slope * bend if model.curved else None
+        if penalty is not None and own.shape[1]:
+            cost, force, stiffness = self._background_penalty(penalty)
+            if cost.any() or force.any():
+                value, by_background = value + cost.sum(1), slope - force
+                by_t = by_background * bend + stiffness * self._rise.square()
+        parts = [
+            (slope * self._per_mu).sum(1, keepdim=True)[:, : self._mu.shape[1]],
+            (by_background * self._rise) @ model.mixing,
+            contract(slope * self._signal, self._relative),
+        ]
+        gradient, pull = torch.cat(parts, 1), theta[:, self._mu.shape[1] :] - auxiliary
+        gradient[:, self._mu.shape[1] :] += pull
+        hessian = self._second_derivatives(slope, weight, by_t) if second_order else gradient[:0]
         super().__init__(value + pull.square().sum(1) / 2, gradient, hessian, self.force)
+
+    def impossible(self) -> Tensor:
+        """Return which points have a negative yield, or events where none are expected."""
+        negative = (self._background + self._signal.clamp(max=0) < 0).any(1)
+        negative &= self.model.whitening is None
+        return negative if self.outside is None else negative | self.outside
 
     def step_range(self) -> tuple[Tensor, Tensor] | None:
         if not self.model.signal.column.shape[2]:
@@ -89,7 +88,7 @@ class SimplifiedExpansion(DenseExpansion):
     def trusted_share(self, step: Tensor) -> Tensor | None:
         if self._room is None:
             return None
-        fall = (self._jacobian @ step.unsqueeze(2)).squeeze(2) / self._room
+        fall = contract(step, self._jacobian.mT) / self._room
         if self._background_room is not None:
             own = self.model.split_parameters(step)[1]
             fall = fall.minimum(self._rise * (own @ self.model.mixing.T) / self._background_room)
@@ -141,30 +140,38 @@ class SimplifiedExpansion(DenseExpansion):
         trace = (1e-6 / (1 + total.abs())).where(scarce, 0.0)
         return (value + cost - barrier).sum(1), slope - self.force, weight + stiffness + trace
 
-    def _add_background(
-        self,
-        gradient: Tensor,
-        hessian: Tensor,
-        slope: Tensor,
-        bend: Tensor,
-        penalty: Penalty | None,
-    ) -> Tensor | float:
-        """Add the curves' own curvature and the penalty on B < 0 in place; return its value."""
-        model = self.model
-        value: Tensor | float = 0.0
-        diagonal = slope * bend if model.curved else None
-        if penalty is not None and self.force is not None:
-            own = Penalty(*(part[:, model.bins :] for part in penalty))
-            cost, force, stiffness = own.terms(self._background)
-            self.force, value = torch.cat([self.force, force], 1), cost.sum(1)
-            room = _room_to_wall(self._background, own)
-            self._background_room = room.masked_fill(stiffness > 0, math.inf)
-            if force.any():
-                gradient -= (force * self._rise) @ model.mixing
-                diagonal = (slope - force) * bend + stiffness * self._rise.square()
-        if diagonal is not None:
-            hessian += (model.mixing.T * diagonal.unsqueeze(1)) @ model.mixing
-        return value
+    def _background_penalty(self, penalty: Penalty) -> tuple[Tensor, Tensor, Tensor]:
+        """Return the value, the force and the curvature of the terms that keep B ≥ 0."""
+        own = Penalty(*(part[:, self.model.bins :] for part in penalty))
+        cost, force, stiffness = own.terms(self._background)
+        self.force = force if self.force is None else torch.cat([self.force, force], 1)
+        room = _room_to_wall(self._background, own)
+        self._background_room = room.masked_fill(stiffness > 0, math.inf)
+        return cost, force, stiffness
+
+    def _second_derivatives(
+        self, slope: Tensor, weight: Tensor | None, by_t: Tensor | None
+    ) -> Tensor:
+        """Return the Hessian. `by_t` is the curvature in each bin's t that JᵀWJ leaves out."""
+        model, relative, first = self.model, self._relative, self._mu.shape[1]
+        last = first + model.mixing.shape[1]
+        parts = [
+            self._per_mu.expand_as(slope).unsqueeze(2)[..., :first],
+            self._rise.unsqueeze(2) * model.mixing,
+            self._signal.unsqueeze(2) * relative,
+        ]
+        self._jacobian = jacobian = torch.cat(parts, 2)
+        white = jacobian if model.whitening is None else model.whitening @ jacobian
+        hessian = (white if weight is None else white * weight.unsqueeze(2)).mT @ white
+        if by_t is not None:
+            hessian[:, first:last, first:last] += (model.mixing.T * by_t[:, None]) @ model.mixing
+        if relative.shape[2]:
+            weighted = (slope * self._per_mu).unsqueeze(2) * relative
+            hessian[:, last:, last:] += self._mu.unsqueeze(2) * (weighted.mT @ relative)
+            hessian[:, 0, last:] += weighted.sum(1)
+            hessian[:, last:, 0] += weighted.sum(1)
+        hessian.diagonal(0, 1, 2)[:, first:] += 1
+        return hessian
 
 
 def _room_to_wall(slack: Tensor, penalty: Penalty) -> Tensor:

@@ -167,6 +167,10 @@ class SimplifiedModel(Model):
     ) -> SimplifiedExpansion:
         return SimplifiedExpansion(self, theta, data, penalty, hint)
 
+    def value_and_gradient(self, theta: Tensor, data: Tensor) -> tuple[Tensor, Tensor]:
+        expansion = SimplifiedExpansion(self, theta, data, None, None, second_order=False)
+        return expansion.value.masked_fill(expansion.impossible(), math.inf), expansion.gradient
+
     def select(self, members: Tensor) -> Self:
         if self.members == 1:
             return self
