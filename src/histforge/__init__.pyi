@@ -1,5 +1,6 @@
 # The public names. Type checkers read this file, and so does lazy_loader at run time.
 from . import plot as plot
+from .citing import Citations as Citations
 from .citing import citations as citations
 from .errors import DigestError as DigestError
 from .errors import FitError as FitError
@@ -20,6 +21,7 @@ from .inference.cls_curve import CLsCurve as CLsCurve
 from .inference.cls_curve import cls_curve as cls_curve
 from .inference.correlations import Correlations as Correlations
 from .inference.correlations import correlations as correlations
+from .inference.feldman_cousins import FeldmanCousins as FeldmanCousins
 from .inference.feldman_cousins import feldman_cousins as feldman_cousins
 from .inference.fit import Fit as Fit
 from .inference.fit import fit as fit
@@ -27,10 +29,12 @@ from .inference.goodness import GoodnessOfFit as GoodnessOfFit
 from .inference.goodness import goodness_of_fit as goodness_of_fit
 from .inference.hypothesis import asimov_data as asimov_data
 from .inference.hypothesis import statistic as statistic
+from .inference.injection import Injection as Injection
 from .inference.injection import injection_test as injection_test
 from .inference.intervals import Interval as Interval
 from .inference.intervals import interval as interval
 from .inference.limits import UpperLimit as UpperLimit
+from .inference.look_elsewhere import LookElsewhere as LookElsewhere
 from .inference.look_elsewhere import look_elsewhere as look_elsewhere
 from .inference.profiles import LikelihoodScan as LikelihoodScan
 from .inference.profiles import likelihood_scan as likelihood_scan
@@ -40,12 +44,16 @@ from .inference.ranking import Ranking as Ranking
 from .inference.ranking import ranking as ranking
 from .inference.simplify import Simplification as Simplification
 from .inference.simplify import simplify as simplify
+from .inference.toys.limits import ToyLimit as ToyLimit
+from .inference.toys.p_values import ToyCLs as ToyCLs
+from .inference.toys.p_values import ToyDiscovery as ToyDiscovery
 from .inference.two_sided import TwoSidedTest as TwoSidedTest
 from .inference.two_sided import two_sided_test as two_sided_test
 from .inference.yields import Yields as Yields
 from .inference.yields import yields as yields
 from .model import BinnedModel as BinnedModel
 from .model import Model as Model
+from .model.combination import CombinedModel as CombinedModel
 from .model.combination import combine_models as combine_models
 from .model.simplified import simplified as simplified
 from .plot.report import report as report
