@@ -166,7 +166,11 @@ class _Screen:
         convexity = (self.change / (self.rise + 1e-30)).where(self.open, math.inf).amin(2)
         small = (self.alphas.sum(1) <= _SCATTERED_PARAMETERS) & (self.model.bins <= _FEW_BINS)
         strained = self.budget[:, 0] > _STRAINED + 3 * self.model.bins
-        suspect = suspect | (convexity.amin(1) < -_WOBBLE) | strained
+        # A factor at zero beside a live one may be the loser of a close contest.
+        dead = self.factors & (self.theta == 0)
+        others = [name != self.model.poi for name in self.model.names]
+        contest = dead[:, others].any(1) & (self.factors.sum(1) > 1)
+        suspect = suspect | (convexity.amin(1) < -_WOBBLE) | strained | contest
         count = (suspect | thorough) * _SCATTERED_STARTS_OF_SMALL_MODELS
         count = (count * (1 + 2 * strained)).where(small, thorough * _SCATTERED_STARTS)
         if not count.any():
@@ -182,10 +186,14 @@ class _Screen:
         # A poor fit leaves room for minima further out.
         spread = (self.budget / _SCATTERED_PARAMETERS).sqrt().clamp(0.8, 2.0)
         constrained = self.expansion.prior > 0
-        base = self.sigma.where(self.factors & (self.theta == 0), self.theta)
+        base = (_REVIVAL / 2 * self.sigma).where(dead, self.theta)
         base = base.masked_fill(constrained & ~self.model.reach.isfinite() & (base < 0.2), 1.0)
         values = pattern[index, : columns.shape[1]] * spread[owner]
-        columns, starts = columns[owner], base[owner]
+        spin = pattern[index].flip(1).gather(1, self.factors.cumsum(1)[owner] % pattern.shape[1])
+        columns, starts = (
+            columns[owner],
+            base[owner] * (spin * (self.factors & small[:, None])[owner]).exp(),
+        )
         values = values.where(self.alphas[owner].gather(1, columns), starts.gather(1, columns))
         return [Restarts(owner, starts.scatter_(1, columns, values))]
 
