@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 from histforge.errors import InputError, suggest
@@ -15,6 +15,7 @@ from histforge.formats.hs3.document import Declarations, Document, Entry
 from histforge.formats.hs3.functions import Functions, joined, located
 from histforge.formats.hs3.samples import FREE, SILENT, PerBinModifier, ReadSample, Statement
 from histforge.formula import Call, Expression, Formula, PerBin
+from histforge.renaming import renamed_sample
 from histforge.spec import BinFactors, Channel, Morph, Sample, Scale
 
 # Below this the curvature of a constraint drowns in rounding, and the factor is a constant.
@@ -52,7 +53,7 @@ class Uses:
     alphas: dict[tuple[str, Statement], str] = field(default_factory=dict)
     factors: dict[tuple[str, Statement], str] = field(default_factory=dict)
     gammas: dict[Gamma, str] = field(default_factory=dict)
-    arguments: dict[str, str] = field(default_factory=dict)
+    arguments: set[str] = field(default_factory=set)
 
 
 class ChannelBuilder:
@@ -106,21 +107,17 @@ class ChannelBuilder:
             nominal=read.nominal,
             morphs=tuple(read.morphs),
             scales=tuple(read.scales),
-            factors=tuple(map(own, factors)),
+            factors=factors,
             bin_factors=bin_factors,
             formulas=formulas,
             floor=floor if read.morphs else None,
         )
-        if self.document.choices.get("names", {}).keys().isdisjoint(dict(read.alphas.keys())):
+        if self.document.choices.get("names", {}).keys().isdisjoint(sample.parameters):
             return sample
-        return replace(
-            sample,
-            morphs=tuple(each._replace(parameter=own(each.parameter)) for each in read.morphs),
-            scales=tuple(each._replace(parameter=own(each.parameter)) for each in read.scales),
-        )
+        return renamed_sample(sample, {name: own(name) for name in sample.parameters})
 
     def _linear(self, variation: Morph | Scale, nominal: tuple[float, ...]) -> Expression:
-        alpha = self.document.own_name(variation.parameter)
+        alpha = variation.parameter
         if isinstance(variation, Scale):
             _, low, high, _ = variation
             return linear_factor(alpha, (high - low) / 2, (high + low) / 2 - 1)
@@ -148,8 +145,8 @@ class ChannelBuilder:
             known = [*self.document.named["functions"], *self.declared.values]
             cause = f"{name!r} is no function, observable or declared parameter"
             raise InputError.of(cause, f"Give it a value or a range. {suggest(name, known)}")
-        self.uses.arguments[name] = ""
-        return self.document.own_name(name)
+        self.uses.arguments.add(name)
+        return name
 
     def _per_bin(
         self,
@@ -169,7 +166,7 @@ class ChannelBuilder:
             kind = "shapefactor" if free else "shapesys"
         own = self.document.own_name
         self.uses.gammas.update({gamma: pointer for gamma in gammas if own(gamma.parameter)})
-        parameters = tuple(own(gamma.parameter) for gamma in gammas)
+        parameters = tuple(gamma.parameter for gamma in gammas)
         return BinFactors(own(modifier.name), parameters, kind, errors if any(errors) else ())
 
     def _shape_gammas(self, read: ReadSample, modifier: PerBinModifier) -> list[Gamma]:

@@ -47,7 +47,7 @@ class _DocumentWriter:
         self.datasets: dict[object, str] = {}
         keys = ("analyses", "likelihoods", "data", "domains", "parameter_points")
         self.lists: dict[str, list[Json]] = {key: [] for key in keys}
-        keys_of_root = ("ModelConfigs", "combined_datasets", "combined_distributions")
+        keys_of_root = ("ModelConfigs", "attributes", "combined_datasets", "combined_distributions")
         self.root: dict[str, Json] = {key: {} for key in keys_of_root}
 
     def add(self, measurement: str, spec: Spec) -> None:
@@ -61,6 +61,9 @@ class _DocumentWriter:
         pdf, dataset = _numbered("simPdf", number), self._dataset(spec, number, model, labels)
         self.root["combined_distributions"][pdf] = index | {"distributions": distributions}
         self.root["combined_datasets"][dataset] = index
+        for label in labels:  # Without the tag, ROOT integrates formulas numerically.
+            for total in (f"model_{label}", f"{label}_model"):
+                self.root["attributes"][total] = {"tags": ["BinnedLikelihood"]}
         config = "ModelConfig" if first else f"ModelConfig_{name}"
         self.root["ModelConfigs"][name] = {"mcName": config, "pdfName": pdf}
         data = [f"{dataset}_{label}" for label in labels]
