@@ -31,7 +31,8 @@ every_kind = pytest.mark.parametrize("kind", INPUTS)
 
 
 def document(kind="correlated_background", **changes):
-    return inputs_for(kind, EVERYTHING) | changes
+    merged = inputs_for(kind, EVERYTHING) | changes
+    return {key: value for key, value in merged.items() if value is not None}
 
 
 def backgrounds(model, theta):
@@ -252,3 +253,23 @@ def test_a_background_alone_can_be_fitted_but_not_tested():
     assert hf.fit(model).twice_nll == pytest.approx(with_signal.twice_nll)
     with pytest.raises(hf.InputError, match="there is no signal"):
         hf.cls(model)
+
+
+def test_a_scan_of_yields_equals_single_models():
+    errors = [0.8, 0.0, 0.6]
+    table = {
+        "plain": {"SR": [1, 0, 5]},
+        "uncertain": {"yields": {"SR": [8, 6, 3]}, "uncertainties": {"SR": errors}},
+    }
+    rows = hf.scan(document(signal=None), table, limits=True, workers=1).to_dict()
+    shape = [{"name": "stat", "type": "shape", "uncertainties": errors}]
+    singles = document(signal=[1, 0, 5]), document(signal_uncertainties=shape)
+    for row, single in zip(rows, singles, strict=True):
+        model = hf.simplified(**single)
+        assert row["CLs_obs"] == pytest.approx(hf.cls(model).observed)
+        assert row["limit_obs"] == pytest.approx(hf.upper_limit(model).observed, rel=1e-5)
+
+
+def test_scarce_events_get_a_caveat():
+    model = hf.simplified("poisson", observations=[0], background=[0.4], signal=[2])
+    assert "Check it with toys" in hf.cls(model).notes[0]

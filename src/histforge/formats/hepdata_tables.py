@@ -52,7 +52,7 @@ def load_hepdata_tables(
             `correlation`.
     """
     sources = [source] if isinstance(source, str | os.PathLike) else list(source)
-    record = _Record(read_tables(sources), ", ".join(map(os.fspath, sources)))
+    record = _Record(read_tables(sources), ", ".join(map(str, sources)))
     matrices = {
         role: table
         for role, choice in zip(_MATRICES, (covariance, correlation), strict=True)

@@ -85,7 +85,8 @@ class SimplifiedReading(Reading):
         )
 
     def _read_arrays(self) -> dict[str, Array]:
-        arrays, problems = {}, []
+        arrays = {}
+        problems: list[Problem] = []
         for key in ("observations", "background", "signal", *MOMENTS):
             if key in self.document:
                 try:

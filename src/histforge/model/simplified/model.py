@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import numpy as np
 import torch
@@ -14,6 +14,7 @@ from torch import Tensor
 
 from histforge.errors import InputError, Problem
 from histforge.model.base import Model, resolve_device
+from histforge.model.binned import BinnedModel
 from histforge.model.simplified.curves import CURVES
 from histforge.model.simplified.expansion import SimplifiedExpansion
 from histforge.model.simplified.signal import lower_signals
@@ -191,6 +192,12 @@ class SimplifiedModel(Model):
 
     def bin_labels(self) -> dict[str, slice]:
         return self.channels
+
+    def notes(self, theta: Tensor, data: Tensor, signal: Tensor) -> list[tuple[str, ...]]:
+        if self.whitening is not None:
+            return super().notes(theta, data, signal)
+        # The caveat on scarce events needs only `rates`.
+        return BinnedModel.notes(cast(BinnedModel, self), theta, data, signal)
 
     def diagnose(self, theta: Tensor, data: Tensor) -> str:
         rates, counts = self.rates(theta)[0], data[0, : self.bins]

@@ -14,7 +14,7 @@ from torch import Tensor
 from histforge.errors import InputError
 from histforge.model.rates import Tables
 from histforge.simplified_spec import SimplifiedSpec
-from histforge.spec import CODE1, Gaussian, Poisson, Sample
+from histforge.spec import CODE1, Gaussian, Sample
 
 
 class _Effect(NamedTuple):
@@ -115,8 +115,8 @@ def _effects(spec: SimplifiedSpec, sample: Sample) -> Iterator[_Effect]:
         for bin_, _ in filled:
             yield _Effect(scale.parameter, bin_, max(scale.high, 1e-10), max(scale.low, 1e-10))
     for factors in sample.bin_factors:
+        fixed = {parameter.name for parameter in spec.parameters if parameter.fixed}
         for bin_, _ in filled:
-            term = spec.constraints.get(factors.parameters[bin_])
-            if isinstance(term, Gaussian | Poisson):
-                base = 1 + (term.sigma if isinstance(term, Gaussian) else term.scale**-0.5)
-                yield _Effect(factors.parameters[bin_], bin_, base, 1 / base)
+            term = spec.constraints.get(name := factors.parameters[bin_])
+            if isinstance(term, Gaussian) and name not in fixed:
+                yield _Effect(name, bin_, 1 + term.sigma, 1 / (1 + term.sigma))
