@@ -35,7 +35,6 @@ from .inference.intervals import Interval as Interval
 from .inference.intervals import interval as interval
 from .inference.limits import UpperLimit as UpperLimit
 from .inference.look_elsewhere import LookElsewhere as LookElsewhere
-from .inference.look_elsewhere import look_elsewhere as look_elsewhere
 from .inference.profiles import LikelihoodScan as LikelihoodScan
 from .inference.profiles import likelihood_scan as likelihood_scan
 from .inference.pulls import Pulls as Pulls
@@ -59,6 +58,7 @@ from .model.simplified import simplified as simplified
 from .plot.report import report as report
 from .scanning.background import Background as Background
 from .scanning.background import prepare as prepare
+from .scanning.largest_excess import look_elsewhere as look_elsewhere
 from .scanning.results import Scan as Scan
 from .scanning.results import load_scan as load_scan
 from .scanning.scan import scan as scan

@@ -45,14 +45,19 @@ def takes_workspace(command: Command) -> Command:
         mass: float | None,
         with_card: tuple[str, ...],
         split_signals: bool,
+        keyword_value: dict[str, str],
         **options: Any,
     ) -> Any:
         if (patchset is None) != (name is None):
             raise click.UsageError("--patchset and --name go together")
-        if with_card or split_signals:
+        if with_card or split_signals or keyword_value:
             cards = (workspace, *with_card)
             loaded = hf.load_datacards(
-                *cards, mass=mass, basedir=basedir, split_signals=split_signals
+                *cards,
+                mass=mass,
+                basedir=basedir,
+                split_signals=split_signals,
+                keywords=keyword_value,
             )
         else:
             loaded = hf.load(workspace, basedir=basedir, mass=mass)
@@ -70,6 +75,7 @@ def takes_workspace(command: Command) -> Command:
         click.option(
             "--with-card", multiple=True, metavar="[LABEL=]FILE", help="A datacard to join."
         ),
+        _pairs_option("--keyword-value", "WORD=VALUE", "The value of $WORD in a datacard."),
         click.option("--split-signals", is_flag=True, help="Give each signal of a datacard a POI."),
     )
 
@@ -102,9 +108,6 @@ def takes_model(command: Command) -> Command:
             raise click.UsageError("write --fix NAME=1.5 and --bound NAME=-2:2") from None
         return command(model=model.with_parameters(fixed, bounds), **options)
 
-    def pairs(flag: str, metavar: str, text: str) -> Callable[[Command], Command]:
-        return click.option(flag, multiple=True, metavar=metavar, callback=_pairs, help=text)
-
     return _apply(
         compiling,
         takes_workspace,
@@ -117,8 +120,8 @@ def takes_model(command: Command) -> Command:
             metavar="NAME[=VALUE]",
             help="Hold a parameter or a group, by default at its start.",
         ),
-        pairs("--bound", "NAME=LOW:HIGH", "Bound a parameter; either end may be empty."),
-        pairs("--interpolation", "TYPE=CODE", "Such as normsys=code1 or histosys=code0."),
+        _pairs_option("--bound", "NAME=LOW:HIGH", "Bound a parameter; either end may be empty."),
+        _pairs_option("--interpolation", "TYPE=CODE", "Such as normsys=code1 or histosys=code0."),
         *(
             click.option(flag, multiple=True, hidden=True, expose_value=False, callback=_notice)
             for flag in ("--backend", "--optimizer", "--optconf")
@@ -140,6 +143,10 @@ def numbers(_: click.Context, __: click.Parameter, text: str | None) -> list[flo
         return None if text is None else [float(part) for part in text.split(",")]
     except ValueError:
         raise click.BadParameter("write numbers with commas between them") from None
+
+
+def _pairs_option(flag: str, metavar: str, text: str) -> Callable[[Command], Command]:
+    return click.option(flag, multiple=True, metavar=metavar, callback=_pairs, help=text)
 
 
 def _pairs(_: click.Context, parameter: click.Parameter, items: tuple[str, ...]) -> dict[str, str]:
