@@ -9,7 +9,7 @@ import click
 
 import histforge as hf
 from histforge.cli.measuring import measures, parameter_option, plots
-from histforge.cli.options import Command, numbers
+from histforge.cli.options import Command, device_option, numbers, reading_options, search_option
 from histforge.cli.output import prints_result
 from histforge.result import Result
 
@@ -100,4 +100,36 @@ def injection(model: hf.Model, cl: float | None, truth: str | None, **options: A
     return hf.injection_test(model, **options)
 
 
-COMMANDS = [feldman_cousins, injection]
+@click.command("look-elsewhere")
+@prints_result
+@plots("distributions")
+@click.argument("workspace")
+@click.argument("signals", nargs=-1, required=True)
+@click.option("-p", "--patch", multiple=True, help="A JSON Patch for every signal; repeatable.")
+@click.option("--name", "names", multiple=True, help="Look only at this point; repeatable.")
+@reading_options
+@device_option
+@click.option(
+    "--method",
+    type=click.Choice(["toys", "upcrossings"]),
+    default="toys",
+    help="Count toys with a larger excess, or extrapolate along one parameter.",
+)
+@click.option("--level", default=0.5, help="Where q0 upcrossings count.", show_default=True)
+@search_option
+@toy_options("Background toys. [default: 1000, or 200 for upcrossings]")
+def look_elsewhere(
+    workspace: str, signals: tuple[str, ...], names: tuple[str, ...], **options: Any
+) -> Result:
+    """Compute the global significance of the largest excess among SIGNALS."""
+    from histforge.scanning import largest_excess
+
+    loaded = hf.load(workspace, basedir=options.pop("basedir"), mass=options.pop("mass"))
+    preparation = {key: options.pop(key) for key in ("measurement", "poi", "device", "verify")}
+    background = hf.prepare(loaded, patches=options.pop("patch"), **preparation)
+    points = hf.load_signals(*signals)
+    chosen = points.select(names) if names else points
+    return largest_excess.look_elsewhere(background, chosen, **options)
+
+
+COMMANDS = [feldman_cousins, injection, look_elsewhere]

@@ -21,6 +21,10 @@ from histforge.result import Result, Table, plain, second_minimum_note
 
 Method = Literal["toys", "upcrossings"]
 _DEFAULT_TOYS = {"toys": 1000, "upcrossings": 200}
+_FEW_EVENTS = (
+    "The local p-value and upcrossings rest on asymptotic formulae, which are doubtful with so few "
+    "events. A global p-value that counts toys does not."
+)
 
 
 @dataclass(frozen=True, kw_only=True, repr=False, eq=False)
@@ -119,7 +123,7 @@ def look_elsewhere(
     check_count(toys)
     if not 0 < level < math.inf:
         raise InputError.of(f"upcrossings of {level} cannot be counted", "Give a level above 0")
-    runner, named = ToyRunner(seed, global_search, **running), _named(models)
+    runner, (named, notes) = ToyRunner(seed, global_search, **running), _testable(models)
     experiments = {name: _experiment(name, model, global_search) for name, model in named.items()}
     q0 = {name: experiment.observed for name, experiment in experiments.items()}
     name = max(q0, key=q0.__getitem__)
@@ -133,8 +137,7 @@ def look_elsewhere(
     found, mean = maxima.tail(q0[name]), None
     if method == "upcrossings" and q0[name] > level:
         found, mean = _from_upcrossings(rows[..., VALUE], q0[name], level)
-    doubt = "The asymptotic formulae are doubtful with so few events. Only the global p-value by "
-    doubt += "the method toys does without them."
+    notes += [_FEW_EVENTS] * bool(caveats)
     rivals = {rival for each in experiments.values() for rival in each.fitter.second_minimum()}
     return LookElsewhere(
         name=name,
@@ -148,30 +151,34 @@ def look_elsewhere(
         maxima=maxima,
         seed=int(seed),
         second_minimum=tuple(sorted(rivals)),
-        notes=(*[doubt] * bool(caveats), *bound_note([found], toys), *maxima.counts.notes()),
+        notes=(*notes, *bound_note([found], toys), *maxima.counts.notes()),
     )
 
 
-def _named(models: Mapping[str, Model] | Sequence[Model]) -> dict[str, Model]:
+def _testable(models: Mapping[str, Model] | Sequence[Model]) -> tuple[dict[str, Model], list[str]]:
+    """Return by name the models that have a signal, and a note on the others."""
     if isinstance(models, Sequence):
         models = {str(index): model for index, model in enumerate(models)}
     if not (isinstance(models, Mapping) and all(isinstance(m, Model) for m in models.values())):
-        raise InputError.of("these are not models", "Give one compiled model for each signal")
+        raise InputError.of(
+            "these are not models", "Give a workspace and signals, or one model each"
+        )
     if not models:
         raise InputError.of("there is no signal to look at", "Give one or more")
     if len({model.device for model in models.values()}) > 1:
         raise InputError.of("the models are on different devices", "Compile them for one")
-    return dict(models)
+    problems = {name: found for name, model in models.items() if (found := model.poi_problem())}
+    if len(problems) == len(models):
+        raise InputError(next(iter(problems.values())))
+    notes = [f"{name!r} is left out: {problem.cause}." for name, problem in problems.items()]
+    return {str(name): model for name, model in models.items() if name not in problems}, notes
 
 
 def _experiment(name: str, model: Model, global_search: bool) -> Experiment:
     try:
         return Experiment(model, 1.0, "q0", global_search, discovery=True)
-    except (FitError, InputError) as error:
-        cause = f"the signal {name!r} cannot be tested: {str(error).removesuffix('.')}"
-        if isinstance(error, InputError):
-            raise InputError.of(cause) from None
-        raise FitError(f"T{cause[1:]}.") from None
+    except FitError as error:
+        raise FitError(f"The signal {name!r} cannot be tested. {error}") from None
 
 
 def _local_p(q0: float) -> float:

@@ -1,0 +1,58 @@
+"""Toy CLs beside NextStat's. A toy here is one under each hypothesis."""
+
+import json
+import math
+
+import nextstat
+import numpy as np
+
+import histforge as hf
+from tests.workspaces import modifier, sample, signal, two_bin, workspace
+from validation.benchmarks import Comparison, timed
+from validation.reference import DATA, read
+
+
+def fifty_channels():
+    rng, channels = np.random.default_rng(0), {}
+    for index in range(50):
+        events = rng.uniform(50, 200, 4)
+        stat = modifier(f"stat{index}", "shapesys", (0.1 * events).tolist())
+        samples = [signal((0.015 * events).tolist()), sample("background", events.tolist(), stat)]
+        channels[f"region{index}"] = (rng.poisson(events).tolist(), samples)
+    return workspace(channels)
+
+
+def compare(name, document, toys, peer_toys, target):
+    def ours(model):
+        return hf.cls(model, toys=toys, seed=1, workers=1)
+
+    def theirs(count):
+        return timed(
+            lambda model: nextstat.hypotest_toys(1.0, model, n_toys=count, return_tail_probs=True),
+            lambda: nextstat.from_pyhf(json.dumps(document)),
+            repeats=1,
+        )
+
+    seconds, result = timed(ours, lambda: hf.load(document).compile(), repeats=2)
+    # The peer runs fewer toys. Its fits to the observed data are counted once, not scaled.
+    (setup, _), (whole, (_, tails)) = theirs(1), theirs(peer_toys)
+    for tail, peer_tail in zip((result.clsb, result.clb), tails, strict=True):
+        error = math.sqrt(tail * (1 - tail) * (1 / toys + 1 / peer_toys))
+        assert abs(tail - peer_tail) <= 4 * error + 1 / peer_toys, (name, tail, peer_tail)
+    scaled = setup + (whole - setup) * (toys - 1) / (peer_toys - 1)
+    return Comparison(f"CLs from {toys:,} toys, {name}", seconds, "NextStat", scaled, target)
+
+
+def run(scale=1.0):
+    nextstat.set_threads(1)
+    jobs = [
+        ("four-top", read(DATA / "pyhf/four-top/workspace.json"), 1000, 30, 30),
+        ("50 channels of 4 bins", fifty_channels(), 5000, 1500, 5),
+        ("two bins", two_bin(), 100_000, 100_000, 3),
+    ]
+    for name, document, toys, peer_toys, target in jobs:
+        yield compare(name, document, int(toys * scale), max(2, int(peer_toys * scale)), target)
+    model = hf.load(two_bin()).compile
+    toys = int(2000 * scale)
+    seconds, _ = timed(lambda fresh: hf.upper_limit(fresh, toys=toys, workers=1), model, repeats=1)
+    yield Comparison("Six limits from toys to 5%, two bins", seconds)
