@@ -164,7 +164,7 @@ class BinnedModel(Model):
             with torch.no_grad():
                 scale = self.expand(flat, means.abs() + 1).slack_scale()
             rates, auxiliary = means[:, : self.bins], means[:, self.bins :]
-            pressed = (rates < (1e-6 * scale).clamp(NO_RATE, 1e-2)) & (rates > -1e-3 * scale - 1e-9)
+            pressed = (rates < (1e-6 * scale).clamp(NO_RATE, 1e-2)) & (rates > -1e-3 * scale - 1e-4)
             means = torch.cat([rates.masked_fill(pressed, 0.0), auxiliary], 1)
         return means.view(*theta.shape[:-1], -1)
 
