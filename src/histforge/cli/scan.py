@@ -1,0 +1,266 @@
+"""The commands of reinterpretation: from a HEPData archive to an exclusion plot."""
+
+from __future__ import annotations
+
+import sys
+import zipfile
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+import click
+
+import histforge as hf
+from histforge.cli.measuring import plots
+from histforge.cli.options import Command, device_option, numbers, reading_options, search_option
+from histforge.cli.output import print_table, prints_result, write_json
+from histforge.result import Result, Table
+
+_APPROVED_HOSTS = ("doi.org", "www.hepdata.net")
+_PLANE_KEYS = ("x_axis", "y_axis", "where", "colour")
+
+_as_json = click.option("--json/--table", "as_json", default=None, help="The form of the output.")
+_drop = click.option(
+    "--drop", "--mask", "drop", multiple=True, metavar="CHANNEL", help="Leave a channel out."
+)
+_region = click.option("--region", help="The workspace of an archive to use.")
+_overwrite = click.option("--overwrite", is_flag=True, help="Replace files with other content.")
+_norm = click.option(
+    "--norm-uncertainty", default=0.0, help="For yields, a relative uncertainty on all bins."
+)
+
+
+def _plane_options(command: Command) -> Command:
+    """Add the options that only a plot reads, through `_plane`."""
+    for flag, settings in (
+        ("--colour", {"is_flag": True, "help": "Show the observed limit as a colour."}),
+        ("--where", {"multiple": True, "metavar": "LABEL=VALUE", "help": "Hold a third value."}),
+        ("--y-axis", {"default": "1", "help": "The label or position of the plot's y."}),
+        ("--x-axis", {"default": "0", "help": "The label or position of the plot's x."}),
+    ):
+        command = click.option(flag, **settings)(command)  # type: ignore[arg-type]
+    return command
+
+
+@click.command()
+@click.argument("workspace")
+@click.argument("signals", nargs=-1)
+@click.option("--limits", is_flag=True, help="Also find upper limits.")
+@click.option("--test-poi", "mu", default=1.0, help="The signal strength.", show_default=True)
+@click.option("--cl", default=0.95, help="The confidence level.", show_default=True)
+@click.option("--quantiles", callback=numbers, help="Of the band of limits, with commas.")
+@click.option("--test-stat", "statistic", type=click.Choice(["qtilde", "q"]), default="qtilde")
+@click.option("--expected", type=click.Choice(["postfit", "prefit"]), default="postfit")
+@search_option
+@click.option(
+    "--region",
+    multiple=True,
+    help="A workspace of the archive. With several, or 'best', each point gets its best expected.",
+)
+@click.option("--patchset", multiple=True, help="One more source of signals.")
+@click.option("--name", "names", multiple=True, help="Scan only this point; repeatable.")
+@click.option("-p", "--patch", "patches", multiple=True, help="A JSON Patch for every point.")
+@_drop
+@_norm
+@click.option("--cross-sections", metavar="FILE", help="Give limits on these; JSON or CSV.")
+@reading_options
+@device_option
+@click.option("--workers", type=int, help="Local processes. [default: one per core]")
+@click.option("--scheduler", metavar="ADDRESS", help="Run on this Dask scheduler.")
+@click.option("--batch-size", type=int, help="How many points are fitted together.")
+@click.option("--progress/--no-progress", default=None, help="[default: on a terminal]")
+@click.option("-o", "--output-file", "output", help="A JSON or CSV file, from which it resumes.")
+@_as_json
+@click.option("--csv", "as_csv", is_flag=True, help="Print CSV.")
+@plots(lambda result: _draw(result))
+@_plane_options
+def scan(
+    workspace: str,
+    signals: tuple[str, ...],
+    patchset: tuple[str, ...],
+    region: tuple[str, ...],
+    norm_uncertainty: float,
+    basedir: str | None,
+    mass: float | None,
+    as_json: bool | None,
+    as_csv: bool,
+    **options: Any,
+) -> hf.Scan:
+    """Test many signals on one background.
+
+    WORKSPACE is a file, or an archive with its signals: a tar, a zip, a folder or a DOI.
+    SIGNALS are patchsets, patch files, folders of them, or JSON or CSV tables of yields.
+    """
+    from histforge.workspace.archive import is_archive
+
+    _plane()
+    options = {key: value for key, value in options.items() if key not in _PLANE_KEYS}
+    sources = (*signals, *patchset)
+    if norm_uncertainty and not sources:
+        raise click.UsageError("--norm-uncertainty needs a table of yields")
+    result = hf.scan(
+        workspace if is_archive(workspace) else hf.load(workspace, basedir=basedir, mass=mass),
+        hf.load_signals(*sources, norm_uncertainty=norm_uncertainty) if sources else None,
+        region=region[0] if len(region) == 1 else region or None,
+        **options,
+    )
+    if as_csv:
+        click.echo(result.to_csv(), nl=False)
+    elif not options["output"] and _wants_json(as_json):
+        write_json(result.to_list())
+    elif not options["output"]:
+        print_table(result.table()._replace(notes=()))
+    for note in result.notes:
+        click.echo(f"Note: {note}", err=True)
+    if len(result.failed) == len(result):
+        raise click.ClickException("No point has a result.")
+    return result
+
+
+@click.command()
+@prints_result
+@plots(lambda _: _draw(click.get_current_context().obj))
+@click.argument("scan_file", metavar="SCAN", default="-")
+@click.option("--cl", default=0.95, help="The confidence level.", show_default=True)
+@_plane_options
+def exclusion(scan_file: str, cl: float, **_: Any) -> Result:
+    """Find the exclusion contours of a scan's JSON, and draw them with --plot."""
+    from histforge.scanning.contours import contours
+
+    result = click.get_current_context().obj = hf.load_scan(scan_file)
+    return contours(result, cl=cl, **_plane())
+
+
+@click.command()
+@prints_result
+@click.argument("archive")
+def regions(archive: str) -> Result:
+    """List the workspaces and signals in a tar, a zip, a folder or behind a DOI."""
+    return hf.open_archive(archive)
+
+
+@click.command()
+@click.argument("workspace", default="-")
+@_region
+@_drop
+@reading_options
+@_as_json
+@click.option("--csv", "as_csv", is_flag=True, help="Print a table of yields to fill in.")
+def bins(workspace: str, as_json: bool | None, as_csv: bool, **options: Any) -> None:
+    """List the channels and bins that a signal's yields fill."""
+    from histforge.scanning.spreadsheet import write_csv
+    from histforge.scanning.table import headings_of
+    from histforge.scanning.yields import bins_of
+
+    spec = _load(workspace, options).reading.spec(options["measurement"], options["poi"])
+    spec = spec.without(options["drop"])
+    headings = headings_of(bins_of(spec))
+    if as_csv:
+        click.echo(write_csv([["name", *headings], ["signal", *[0] * len(headings)]]), nl=False)
+    elif _wants_json(as_json):
+        write_json([{"channel": name, "bins": count} for name, count in bins_of(spec).items()])
+    else:
+        rows = [
+            (count, float(sum(sample.nominal[index] for sample in samples)))
+            for channel in spec.channels
+            for samples in [[each for each in channel.samples if spec.poi not in each.parameters]]
+            for index, count in enumerate(channel.observed)
+        ]
+        named = [(heading, *row) for heading, row in zip(headings, rows, strict=True)]
+        print_table(Table("Bins", ("column", "observed", "nominal background"), named))
+
+
+@click.command("make-patchset")
+@click.argument("workspace")
+@click.argument("signals", nargs=-1, required=True)
+@_region
+@_drop
+@_norm
+@click.option("--description", default="Signals given as yields")
+@click.option("--hepdata", default="ins0000000", help="The record, which the format requires.")
+@reading_options
+@click.option("--output-file", type=click.Path(dir_okay=False), help="Write JSON to a file.")
+def make_patchset(workspace: str, signals: tuple[str, ...], **options: Any) -> None:
+    """Write yields or loose patches as a patchset, with the workspace's digest."""
+    loaded = hf.load_signals(*signals, norm_uncertainty=options["norm_uncertainty"])
+    keys = ("description", "hepdata", "measurement", "poi", "drop")
+    patchset = loaded.to_patchset(_load(workspace, options), **{key: options[key] for key in keys})
+    write_json(patchset.document, options["output_file"])
+
+
+@click.command()
+@click.argument("doi")
+@click.argument("folder", required=False)
+@click.option("--cache", help="[default: $HISTFORGE_CACHE, or the user's cache folder]")
+@click.option("--refresh", is_flag=True, help="Download again what is cached.")
+@_overwrite
+def download(doi: str, folder: str | None, **options: Any) -> None:
+    """Download and unpack a HEPData archive, by DOI or address, and print its folder."""
+    click.echo(hf.download(doi, folder, **options))
+
+
+@click.group()
+def contrib() -> None:
+    """Commands under the names that pyhf gives them."""
+
+
+@contrib.command("download")
+@click.argument("archive_url")
+@click.argument("output_directory", type=click.Path(path_type=Path))
+@click.option("-v", "--verbose", is_flag=True, help="List the files.")
+@click.option("-f", "--force", is_flag=True, help="Allow hosts other than HEPData and doi.org.")
+@click.option("-c", "--compress", is_flag=True, help="Save the archive as it is, not unpacked.")
+@_overwrite
+def contrib_download(
+    archive_url: str, output_directory: Path, verbose: bool, force: bool, **options: Any
+) -> None:
+    """Download a HEPData archive, with the arguments and the layout of pyhf's command."""
+    from histforge.workspace.download import fetch, is_doi
+    from histforge.workspace.packed import read_files, write_files
+
+    if not (force or is_doi(archive_url) or urlsplit(archive_url).hostname in _APPROVED_HOSTS):
+        cause = f"{archive_url!r} is not at {' or '.join(_APPROVED_HOSTS)}"
+        raise hf.InputError.of(cause, "Pass --force to download it anyway")
+    archive, folder = fetch(archive_url), output_directory
+    if options["compress"]:
+        files, folder = {folder.name: archive.read_bytes()}, folder.parent
+    else:
+        files = read_files(archive, keep_top=not zipfile.is_zipfile(archive))
+    write_files(files, folder, overwrite=options["overwrite"])
+    for name in files if verbose else ():
+        click.echo(folder / name)
+
+
+def _plane() -> dict[str, Any]:
+    options = click.get_current_context().params
+    where: dict[str, float | str] = {}
+    for item in options["where"]:
+        label, _, value = item.rpartition("=")
+        if not label:
+            raise click.BadParameter("write LABEL=VALUE", param_hint="--where")
+        try:
+            where[label] = float(value)
+        except ValueError:
+            where[label] = value
+    return {"x": options["x_axis"], "y": options["y_axis"], "where": where}
+
+
+def _draw(result: hf.Scan) -> Any:
+    options = click.get_current_context().params
+    return hf.plot.exclusion(result, cl=options["cl"], colour=options["colour"], **_plane())
+
+
+def _load(source: str, options: dict[str, Any]) -> hf.Workspace:
+    from histforge.workspace.archive import is_archive, open_archive
+
+    if not is_archive(source) and options["region"] is None:
+        return hf.load(source, basedir=options["basedir"], mass=options["mass"])
+    (region,) = open_archive(source).choose(options["region"] and [options["region"]], False)
+    return region.workspace
+
+
+def _wants_json(choice: bool | None) -> bool:
+    return not sys.stdout.isatty() if choice is None else choice
+
+
+COMMANDS = [scan, exclusion, regions, bins, make_patchset, download, contrib]

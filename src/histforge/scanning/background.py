@@ -1,0 +1,254 @@
+"""A background that is read, checked and lowered once, and then takes one signal after another."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Collection, Mapping, Sequence
+from functools import cached_property
+from typing import Any, Literal, TypeGuard
+
+import torch
+
+from histforge.errors import InputError
+from histforge.formats.lowered import SpecReading
+from histforge.inference.asymptotics import CLs, Discovery
+from histforge.inference.calculators import cls, discovery, upper_limit
+from histforge.inference.fitter import Fitter
+from histforge.inference.hypothesis import asimov_data, check_choice, check_strength
+from histforge.inference.limits import UpperLimit
+from histforge.model import Model, compile_specs
+from histforge.scanning.gradient import LimitGradient, limit_gradient
+from histforge.scanning.signals import Point, load_signals
+from histforge.scanning.template import Template
+from histforge.scanning.yields import Checked, Host, Yields, bins_of, check
+from histforge.spec import Spec
+from histforge.workspace import Patch, Workspace, load, load_patch
+from histforge.workspace.archive import Region
+from histforge.workspace.patch_files import PatchFile
+
+Data = Literal["observed", "prefit", "postfit"]
+
+
+class Background:
+    """A workspace that is ready for signals. Make one with `prepare`.
+
+    A `signal` below is a dict of yields by channel, a flat array over all `bins`, a `Yields`
+    with uncertainties, or a patch.
+
+    Attributes:
+        bins: The number of bins of each channel that is kept, in the order of a flat array.
+    """
+
+    def __init__(
+        self,
+        workspace: Workspace,
+        measurement: str | None,
+        poi: str | None,
+        device: str | torch.device,
+        drop: Collection[str],
+        patches: Sequence[Patch],
+        interpolation: Mapping[str, str] | None,
+        verify: bool,
+    ) -> None:
+        self.workspace, self.measurement, self.poi, self.device = (
+            workspace,
+            measurement,
+            poi,
+            device,
+        )
+        self.drop, self.patches = tuple(drop), tuple(patches)
+        self.interpolation, self.verify = dict(interpolation or {}), verify
+        self._whole = workspace.reading.spec(measurement, poi, interpolation)
+        self.bins = bins_of(self._whole.without(self.drop))
+        self._template: Template | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # The caches share objects with the workspace's reading, which a copy does not keep.
+        settings = (self.measurement, self.poi, self.device, self.drop, self.patches)
+        return Background, (self.workspace, *settings, self.interpolation, self.verify)
+
+    def __repr__(self) -> str:
+        sizes = f"{len(self.bins)} channels, {sum(self.bins.values())} bins"
+        return f"<Background {self.workspace.reading.file or self.workspace.format}: {sizes}>"
+
+    def cls(self, signal: Any, mu: float = 1.0, **options: Any) -> CLs:
+        """Return CLs for one signal. The options are those of `histforge.cls`."""
+        return cls(self._model(signal), mu, **options)
+
+    def upper_limit(self, signal: Any, cl: float = 0.95, **options: Any) -> UpperLimit:
+        """Return the limits on one signal. The options are those of `histforge.upper_limit`."""
+        return upper_limit(self._model(signal), cl, **options)
+
+    def discovery(self, signal: Any, mu: float = 1.0, **options: Any) -> Discovery:
+        """Return p0 for one signal. The options are those of `histforge.discovery`."""
+        return discovery(self._model(signal), mu, **options)
+
+    def nll(
+        self,
+        signal: Any,
+        mu: float | Sequence[float] = 1.0,
+        *,
+        data: Data = "observed",
+        global_search: bool = True,
+    ) -> Any:
+        """Return −ln L, with its constants, minimised over the nuisance parameters.
+
+        A signal of no events is allowed here. Where the data are impossible it is infinite.
+
+        Args:
+            mu: A signal strength, or several, which gives a list.
+            data: The observed counts, or the background's Asimov data before or after its fit.
+        """
+        check_choice(data, Data, "a kind of data")
+        model = self._model(signal, testable=False)
+        strengths = model.tensor(mu)
+        for each in strengths.flatten().tolist():
+            check_strength(each, -torch.inf)
+        if data != "observed":
+            model = model.with_data(asimov_data(model, expected=data, global_search=global_search))
+        with model.running():
+            fitter = Fitter(model, global_search)
+            fits = fitter.fits(start=model.init.expand(strengths.numel(), -1))
+            fits = fits.fixing(model.names.index(model.poi), strengths.flatten())
+            minimum = fitter.run(fits)
+            fitter.require(fits, minimum, "the profile fit", ~minimum.value.isnan())
+            fitter.raise_failure()
+            values = model.nll(minimum.point, fits.data)
+            return values.masked_fill(minimum.value.isinf(), torch.inf).view_as(strengths).tolist()
+
+    def limit_gradient(
+        self, signal: Any, cl: float = 0.95, *, quantile: float = 0.5, global_search: bool = True
+    ) -> LimitGradient:
+        """Return the observed and one expected limit with their derivatives by every yield.
+
+        The signal's relative uncertainties are held constant.
+        """
+        point = self._point(signal)
+        if not self._has_template(point):
+            cause = "a gradient needs a signal that is given as yields, on a full likelihood"
+            raise InputError.of(cause, "For a patch or a simplified one, take finite differences")
+        template, checked = self._template_for(point, testable=True)
+        return limit_gradient(
+            template.model(checked), template.columns, cl, quantile, global_search
+        )
+
+    def compile(self, signal: Any) -> Model:
+        """Return the model with one signal, for any other computation."""
+        return compile_specs([self.spec(self._point(signal))], device=self.device)
+
+    def spec(self, point: Point) -> Spec:
+        """Return the Spec with a signal. It shares the samples that the signal leaves alone."""
+        if isinstance(point, Yields):
+            return self.host.inject(self._check(point), self._source(point))
+        patch = point.parse() if isinstance(point, PatchFile) else point
+        if self.verify:
+            self.workspace.verify(patch.digests, patch.file)
+        return self._patched(patch)
+
+    @cached_property
+    def host(self) -> Host:
+        """The background as yields see it."""
+        return Host(self._patched() if self.patches else self._kept(self._whole))
+
+    @cached_property
+    def all_bins(self) -> dict[str, int]:
+        """The number of bins of every channel, dropped or not."""
+        return bins_of(self._whole)
+
+    @property
+    def size(self) -> int:
+        """Bins times parameters, by which the memory of a fit grows."""
+        return sum(self.bins.values()) * (len(self._whole.parameters) + 1)
+
+    @cached_property
+    def _patchable(self) -> Workspace:
+        """The workspace as a reading of JSON, from which patched ones inherit their samples."""
+        is_lowered = isinstance(self.workspace.reading, SpecReading)
+        return self.workspace.patch([]) if is_lowered else self.workspace
+
+    @cached_property
+    def _host_bins(self) -> dict[str, int]:
+        return bins_of(self.host.spec)
+
+    def _patched(self, *signal: Patch) -> Spec:
+        patches = (*signal, *self.patches)
+        workspace = self._patchable.patch(*patches, verify=False, measurement=self.measurement)
+        return self._kept(workspace.reading.spec(self.measurement, self.poi, self.interpolation))
+
+    def _kept(self, spec: Spec) -> Spec:
+        # A patch may have removed a dropped channel itself.
+        present = [channel.name for channel in spec.channels if channel.name in self.drop]
+        return spec.without(present) if present else spec
+
+    def _check(self, point: Yields) -> Checked:
+        return check(point, self._host_bins, self._absent)
+
+    @cached_property
+    def _absent(self) -> set[str]:
+        return self.all_bins.keys() - self._host_bins.keys()
+
+    def _source(self, point: Yields) -> str:
+        return f"{self._whole.source or 'workspace'} + {point.name}"
+
+    def _point(self, signal: Any) -> Point:
+        if isinstance(signal, Yields | Patch | PatchFile):
+            return signal
+        signals = load_signals(signal).bind(self.all_bins, self.drop)
+        if len(signals) != 1:
+            raise InputError.of(f"these are {len(signals)} signals", "Give one, or use scan")
+        return next(iter(signals))
+
+    def _model(self, signal: Any, testable: bool = True) -> Model:
+        point = self._point(signal)
+        if not self._has_template(point):
+            return self.compile(point)
+        template, checked = self._template_for(point, testable)
+        return template.model(checked)
+
+    def _has_template(self, point: Point) -> TypeGuard[Yields]:
+        # A simplified likelihood has no per-bin factors, and next to nothing to lower.
+        return isinstance(point, Yields) and type(self._whole) is Spec
+
+    def _template_for(self, point: Yields, testable: bool) -> tuple[Template, Checked]:
+        checked = self._check(point)
+        if testable:
+            require_testable(self.host.inject(checked, self._source(point)))
+        template = self._template
+        if template is None or not template.takes(checked):
+            template = self._template = Template(self.host, checked, self.device)
+        return template, checked
+
+
+def require_testable(spec: Spec) -> None:
+    """Refuse a model with no signal, or with events that no sample can explain."""
+    if problems := [*filter(None, [spec.poi_problem()]), *spec.impossible_bins()]:
+        raise InputError(*problems)
+
+
+def prepare(
+    workspace: Any,
+    measurement: str | None = None,
+    poi: str | None = None,
+    device: str | torch.device = "cpu",
+    *,
+    drop: Collection[str] = (),
+    patches: Sequence[Any] = (),
+    interpolation: Mapping[str, str] | None = None,
+    verify: bool = True,
+) -> Background:
+    """Return a background that answers for one new signal after another, as global fits need.
+
+    Args:
+        workspace: A workspace, anything that `load` reads, or a region of an archive.
+        poi: The signal strength; by default the measurement's. If the workspace has that
+            parameter already, yields replace the samples that it multiplies.
+        drop: Channels to leave out. Signals may still name them.
+        patches: JSON Patches to apply for every signal, after the signal's own.
+        verify: Whether to refuse a patchset's point if its digest is not this workspace's.
+            The other arguments are those of `Workspace.compile`.
+    """
+    loaded = workspace.workspace if isinstance(workspace, Region) else load(workspace)
+    drop = [drop] if isinstance(drop, str) else drop
+    given = [patches] if isinstance(patches, str | os.PathLike | Patch) else patches
+    extra = [load_patch(patch) for patch in given]
+    return Background(loaded, measurement, poi, device, drop, extra, interpolation, verify)

@@ -1,0 +1,95 @@
+"""The cross sections that turn limits on μ into limits on σ."""
+
+from __future__ import annotations
+
+import math
+import numbers
+import warnings
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any
+
+from histforge.errors import HistforgeWarning, InputError, suggest
+from histforge.formats.text import name_of, parse_json, read_bytes
+from histforge.scanning.results import Scan
+from histforge.scanning.rows import Row
+from histforge.scanning.spreadsheet import Sheet
+from histforge.scanning.table import CROSS_SECTION, keyword
+
+_HEADINGS = (CROSS_SECTION, "xsec")
+
+
+class CrossSections:
+    """A cross section for each point, from a dict, a JSON or CSV file, or a function of its values.
+
+    The keys are names, or tuples of leading values. Columns of a CSV file are matched by label.
+    """
+
+    def __init__(self, source: Any) -> None:
+        self.function: Callable[..., float] | None = source if callable(source) else None
+        self.columns: list[str] = []
+        self.file = name_of(source)
+        table = (
+            {} if self.function else source if isinstance(source, Mapping) else self._read(source)
+        )
+        self.table = {
+            key if isinstance(key, str | tuple) else (key,): self._checked(value, key)
+            for key, value in table.items()
+        }
+
+    def positions(self, labels: tuple[str, ...]) -> list[int]:
+        """Return which of a point's values each column of the file holds."""
+        if not labels:
+            return list(range(len(self.columns)))
+        for column in self.columns:
+            if column not in labels:
+                cause = f"the column {column!r} is not a label of the signals"
+                raise InputError.of(cause, suggest(column, labels), file=self.file)
+        return [labels.index(column) for column in self.columns]
+
+    def attach(self, scan: Scan) -> Scan:
+        """Return the scan with a cross section in each row that has one."""
+        positions = self.positions(scan.labels)
+        rows = tuple(replace(row, cross_section=self._of(row, positions)) for row in scan)
+        if missing := [row.name for row in rows if row.cross_section is None]:
+            message = f"{len(missing)} points have no cross section, such as {missing[0]!r}."
+            warnings.warn(message, HistforgeWarning, stacklevel=3)
+        return replace(scan, rows=rows)
+
+    def _of(self, row: Row, positions: list[int]) -> float | None:
+        if self.function:
+            return self._checked(self.function(*row.values), row.name)
+        values = row.values
+        if positions:
+            values = tuple(values[index] for index in positions if index < len(values))
+        keys = [row.name, *(values[:count] for count in range(len(values), 0, -1))]
+        return next((self.table[key] for key in keys if key in self.table), None)
+
+    def _checked(self, value: Any, key: object) -> float:
+        if isinstance(value, bool) or not (
+            isinstance(value, numbers.Real) and 0 < value < math.inf
+        ):
+            cause = f"the cross section of {key!r} is {str(value)[:40]}"
+            raise InputError.of(cause, "Give a number above 0", file=self.file)
+        return float(value)
+
+    def _read(self, source: Any) -> Mapping[Any, Any]:
+        content = read_bytes(source)
+        if content.removeprefix(b"\xef\xbb\xbf").lstrip().startswith(b"{"):
+            return parse_json(content, self.file)
+        sheet = Sheet(content, self.file, _is_header, "name,cross_section")
+        keys = [keyword(heading) for heading in sheet.header]
+        column = next(index for index, key in enumerate(keys) if key in _HEADINGS)
+        others = [] if "name" in keys else [index for index in range(len(keys)) if index != column]
+        self.columns = [sheet.header[index] for index in others]
+        table: dict[Any, float] = {}
+        for (line, cells), row in zip(sheet.rows, sheet.numbers([column, *others]), strict=True):
+            key = tuple(row[1:]) or cells[keys.index("name")]
+            if table.setdefault(key, row[0]) != row[0]:
+                cause, pointer = f"{key!r} has two cross sections", f"line {line}"
+                raise InputError.of(cause, "Remove one", file=self.file, pointer=pointer)
+        return table
+
+
+def _is_header(cells: list[str]) -> bool:
+    return sum(map(bool, cells)) > 1 and any(keyword(cell) in _HEADINGS for cell in cells)

@@ -1,0 +1,221 @@
+"""The table of a scan: JSON, CSV and DataFrame forms, and the best of several regions."""
+
+from __future__ import annotations
+
+import json
+import os
+import tempfile
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from histforge.errors import InputError, suggest
+from histforge.extras import require
+from histforge.formats import schema
+from histforge.formats.text import Source, read_json
+from histforge.inference.limits import SIGMA_QUANTILES
+from histforge.result import Result, Table, probability_text
+from histforge.scanning.rows import FORMAT_VERSION, Row, noted, row_from_dict
+from histforge.scanning.spreadsheet import write_csv
+
+_SIGMA_SUFFIXES = ("_minus2", "_minus1", "", "_plus1", "_plus2")
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class Scan(Result):
+    """One row per signal, to iterate over or to look up by name, values or position.
+
+    Attributes:
+        labels: What each of a point's values means, where that is known.
+        limits: Whether upper limits were asked for.
+    """
+
+    rows: tuple[Row, ...]
+    labels: tuple[str, ...] = ()
+    limits: bool = False
+
+    @staticmethod
+    def best_of(scans: Mapping[str, Scan]) -> Scan:
+        """Return, for each point's name, the row of the region with the lowest expected CLs."""
+        candidates: dict[str, list[Row]] = {}
+        for region, scan in scans.items():
+            for row in scan:
+                candidates.setdefault(row.name, []).append(replace(row, region=region))
+        return Scan(
+            rows=tuple(map(_best, candidates.values())),
+            labels=next((scan.labels for scan in scans.values() if scan.labels), ()),
+            limits=any(scan.limits for scan in scans.values()),
+        )
+
+    @property
+    def failed(self) -> tuple[Row, ...]:
+        """The rows whose status is not "ok"."""
+        return tuple(row for row in self.rows if not row.ok)
+
+    @property
+    def notes(self) -> tuple[str, ...]:
+        """What a reader of the table should know."""
+        notes = []
+        if failed := self.failed:
+            first = f"The first, {failed[0].name}: {failed[0].status}"
+            notes.append(f"{len(failed)} of {len(self)} points FAILED. {first}")
+        if count := sum(bool(row.cls and row.cls.notes) for row in self.rows):
+            notes.append(
+                f"{count} of {len(self)} points have notes; see that key of the JSON form."
+            )
+        return tuple(notes)
+
+    @cached_property
+    def value_labels(self) -> tuple[str, ...]:
+        """A label for every position in the points' values."""
+        count = max((len(row.values) for row in self.rows), default=0)
+        return (*self.labels, *(f"value{index}" for index in range(len(self.labels), count)))
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __iter__(self) -> Iterator[Row]:
+        return iter(self.rows)
+
+    def __getitem__(self, key: str | int | Sequence[float | str]) -> Row:
+        if isinstance(key, int):
+            return self.rows[key]
+        if (row := self._index.get(key if isinstance(key, str) else tuple(key))) is None:
+            raise InputError.of(f"no point {key!r}", suggest(str(key), (r.name for r in self.rows)))
+        return row
+
+    def __repr__(self) -> str:
+        failed = f", {len(self.failed)} FAILED" if self.failed else ""
+        return f"<Scan of {len(self)} points{failed}>"
+
+    def to_list(self) -> list[dict[str, Any]]:
+        """Return the rows as the command prints them."""
+        return [row.to_dict(self.labels, self.limits) for row in self.rows]
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"format_version": FORMAT_VERSION, "labels": [*self.labels], "rows": self.to_list()}
+
+    def to_dataframe(self) -> Any:
+        """Return a pandas DataFrame with a column for every number."""
+        header, *rows = self._flat()
+        return require("pandas", "tables").DataFrame(rows, columns=header)
+
+    def to_csv(self) -> str:
+        """Return the columns of the DataFrame as CSV."""
+        return write_csv(self._flat())
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write CSV if the name ends in .csv, and otherwise the JSON that `load_scan` reads."""
+        rows = (row.to_dict(self.labels, self.limits) for row in self.rows)
+        write_whole(Path(path), [self.to_csv()] if is_csv(path) else json_list(rows))
+
+    def table(self) -> Table:
+        regions = any(row.region for row in self.rows)
+        header = ["name", *["region"] * regions, "CLs", "expected CLs"]
+        header += ["limit", "expected limit"] * self.limits
+        header += ["σ limit"] * any(row.cross_section_limits for row in self.rows)
+        rows = []
+        for row in self.rows:
+            cells: list[object] = [row.name, *[row.region] * regions]
+            if row.cls:
+                logs = (row.cls.log_observed, row.cls.log_expected[2])
+                cells += [probability_text(each, 4) for each in logs]
+            if row.limit:
+                band = dict(zip(row.limit.quantiles, row.limit.expected, strict=True))
+                cells += [row.limit.observed, band.get(0.5), *(row.cross_section_limits or ())[:1]]
+            rows.append([*cells, *[None] * (len(header) - len(cells)), row.status])
+        return Table(f"Scan of {len(self)} points", [*header, "status"], rows, self.notes)
+
+    @cached_property
+    def _index(self) -> dict[object, Row]:
+        return {key: row for row in reversed(self.rows) for key in (row.name, row.values)}
+
+    def _flat(self) -> list[Sequence[object]]:
+        flat = [_columns(row) for row in self.rows]
+        keys = dict.fromkeys(key for row in sorted(flat, key=len, reverse=True) for key in row)
+        count = len(self.value_labels)
+        return [["name", *self.value_labels, *keys]] + [
+            [row.name, *row.values, *[None] * (count - len(row.values)), *map(columns.get, keys)]
+            for row, columns in zip(self.rows, flat, strict=True)
+        ]
+
+
+def load_scan(source: Source | Scan) -> Scan:
+    """Read a scan from the JSON that the command, `Scan.save` or `scan(output=)` wrote."""
+    if isinstance(source, Scan):
+        return source
+    document, file = read_json(source)
+    rows = checked_rows(document.get("rows") if isinstance(document, dict) else document, file)
+    return Scan(
+        rows=tuple(map(row_from_dict, rows)),
+        labels=tuple(rows[0]["labels"]),
+        limits=any("limit_obs" in row for row in rows),
+    )
+
+
+def checked_rows(rows: Any, file: str) -> list[dict[str, Any]]:
+    """Return stored rows, or refuse those of another format or version."""
+    first = rows[0] if isinstance(rows, list) and rows and isinstance(rows[0], dict) else {}
+    if "format_version" not in first:
+        raise InputError.of("this is not a scan", "Give the JSON that a scan wrote", file=file)
+    if (version := first["format_version"]) != FORMAT_VERSION:
+        cause = f"this scan has the format version {version!r}, and only {FORMAT_VERSION} is known"
+        raise InputError.of(cause, "Use the version of histforge that wrote it", file=file)
+    schema.validate(rows, "scan", file)
+    return rows
+
+
+def is_csv(path: str | os.PathLike[str]) -> bool:
+    """Return whether a file's name asks for CSV."""
+    return Path(path).suffix.lower() == ".csv"
+
+
+def json_list(rows: Iterable[Any]) -> Iterator[str]:
+    """Yield the text of a JSON list with a row on each line."""
+    yield "["
+    for index, row in enumerate(rows):
+        yield (",\n" if index else "\n") + json.dumps(row, sort_keys=True)
+    yield "\n]\n"
+
+
+def write_whole(path: Path, parts: Iterable[str]) -> None:
+    """Write a file so that a kill leaves either the old one or all of the new one."""
+    if path.exists() and not path.is_file():  # A pipe or a device must not be replaced.
+        path.write_text("".join(parts), encoding="utf-8")
+        return
+    target = path.resolve()
+    with tempfile.TemporaryDirectory(dir=target.parent, prefix=f".{target.name}.") as scratch:
+        fresh = Path(scratch, "new")
+        with fresh.open("w", encoding="utf-8", errors="backslashreplace", newline="") as stream:
+            stream.writelines(parts)
+            stream.flush()
+            os.fsync(stream.fileno())
+        fresh.replace(target)
+
+
+def _best(rows: list[Row]) -> Row:
+    best = min(rows, key=lambda row: row.cls.log_expected[2] if row.cls else float("inf"))
+    missing = [f"Region {row.region!r} was left out: {row.status}" for row in rows if not row.ok]
+    return noted(best, *missing)
+
+
+def _columns(row: Row) -> dict[str, object]:
+    def band(name: str, values: Sequence[float], suffixes: Sequence[str]) -> dict[str, float]:
+        keys = [f"{name}_obs", *(f"{name}_exp{suffix}" for suffix in suffixes)]
+        return dict(zip(keys, values, strict=True))
+
+    columns: dict[str, object] = {"region": row.region} if row.region else {}
+    columns["status"] = row.status
+    if row.cls is None:
+        return columns
+    columns |= band("CLs", [row.cls.observed, *row.cls.expected], _SIGMA_SUFFIXES)
+    columns |= {"mu_hat": row.cls.best, "p0": row.p0, "Z": row.z}
+    if limit := row.limit:
+        by_quantile = [f"_q{quantile:g}" for quantile in limit.quantiles]
+        suffixes = _SIGMA_SUFFIXES if limit.quantiles == SIGMA_QUANTILES else by_quantile
+        columns |= band("limit", [limit.observed, *limit.expected], suffixes)
+        if found := row.cross_section_limits:
+            columns |= {"cross_section": row.cross_section, **band("xsec_limit", found, suffixes)}
+    return columns | {"notes": " ".join(row.cls.notes)}

@@ -1,0 +1,145 @@
+"""The outcome for one signal point, and its JSON form."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from histforge.inference.asymptotics import CLs
+from histforge.inference.limits import UpperLimit
+from histforge.result import plain
+
+FORMAT_VERSION = 1
+OK = "ok"
+
+
+@dataclass(frozen=True, kw_only=True, slots=True, repr=False)
+class Row:
+    """One point of a scan. Unless its status is "ok" it has no numbers.
+
+    `row[key]` gives an entry of the JSON form, such as "CLs_obs".
+
+    Attributes:
+        status: "ok", or why the point failed.
+        z: The observed significance of an excess.
+        region: Where several were scanned, the one that these numbers are from.
+    """
+
+    name: str
+    values: tuple[float | str, ...] = ()
+    status: str = OK
+    cls: CLs | None = None
+    limit: UpperLimit | None = None
+    z: float | None = None
+    cross_section: float | None = None
+    region: str = ""
+
+    @property
+    def ok(self) -> bool:
+        """Whether the point has results."""
+        return self.status == OK
+
+    @property
+    def p0(self) -> float | None:
+        """The observed p-value of the background-only hypothesis."""
+        return None if self.z is None else math.erfc(self.z / math.sqrt(2)) / 2
+
+    @property
+    def cross_section_limits(self) -> tuple[float, ...] | None:
+        """The observed limit and the expected ones, in the unit of the cross section."""
+        if self.limit is None or self.cross_section is None:
+            return None
+        return tuple(self.cross_section * mu for mu in (self.limit.observed, *self.limit.expected))
+
+    def __getitem__(self, key: str) -> Any:
+        return self.to_dict(limits=not self.ok)[key]
+
+    def __repr__(self) -> str:
+        if self.cls is None:
+            return f"<Row {self.name!r} FAILED: {self.status}>"
+        limit = f", {self.limit.poi} < {self.limit.observed:.4g}" if self.limit else ""
+        return f"<Row {self.name!r}: CLs {self.cls.observed:.4g}{limit}>"
+
+    def to_dict(self, labels: Sequence[str] = (), limits: bool = False) -> dict[str, Any]:
+        """Return the JSON form. With `limits`, their keys are there even if the point failed."""
+        row: dict[str, Any] = {
+            "format_version": FORMAT_VERSION,
+            "name": self.name,
+            "values": plain(self.values),
+            "labels": list(labels),
+            "status": self.status,
+            "CLs_obs": None,
+            "CLs_exp": None,
+            "p0": self.p0,
+            "Z": plain(self.z),
+        }
+        row |= {"limit_obs": None, "limit_exp": None} if limits else {}
+        for result in filter(None, (self.cls, self.limit)):
+            row |= result.to_dict()
+        if self.region:
+            row["region"] = self.region
+        if self.cross_section is not None:
+            found = plain(self.cross_section_limits)
+            row["cross_section"] = self.cross_section
+            row["xsec_limit_obs"] = found and found[0]
+            row["xsec_limit_exp"] = found and found[1:]
+        return row
+
+
+def noted(row: Row, *notes: str) -> Row:
+    """Return a row whose test and limit have the same notes, as in its JSON form."""
+    if row.cls is None or not (row.limit or notes):
+        return row
+    merged = tuple(dict.fromkeys((*row.cls.notes, *(row.limit.notes if row.limit else ()), *notes)))
+    limit = row.limit and replace(row.limit, notes=merged, second_minimum=row.cls.second_minimum)
+    return replace(row, cls=replace(row.cls, notes=merged), limit=limit)
+
+
+def row_from_dict(row: Mapping[str, Any]) -> Row:
+    """Return the row of a JSON form that fits the schema."""
+    ok = row["status"] == OK
+    return Row(
+        name=row["name"],
+        values=tuple(math.nan if value is None else value for value in row["values"]),
+        status=row["status"],
+        cls=_cls(row) if ok else None,
+        limit=_limit(row) if ok and "limit_obs" in row else None,
+        z=_number(row["Z"]) if ok else None,
+        cross_section=row.get("cross_section"),
+        region=row.get("region", ""),
+    )
+
+
+def _cls(row: Mapping[str, Any]) -> CLs:
+    return CLs(
+        mu=row["mu"],
+        log_observed=_number(row["log_CLs_obs"], -math.inf),
+        log_expected=tuple(_number(value, -math.inf) for value in row["log_CLs_exp"]),
+        clsb=_number(row["CLsb"], math.nan),
+        clb=_number(row["CLb"], math.nan),
+        q=_number(row["q"]),
+        q_asimov=_number(row["q_asimov"]),
+        best=row["mu_hat"],
+        half_deviance={fit: _number(value) for fit, value in row["half_deviance"].items()},
+        **_remarks(row),
+    )
+
+
+def _limit(row: Mapping[str, Any]) -> UpperLimit:
+    return UpperLimit(
+        cl=row["cl"],
+        observed=_number(row["limit_obs"]),
+        expected=tuple(map(_number, row["limit_exp"])),
+        quantiles=tuple(row["quantiles"]),
+        **_remarks(row),
+    )
+
+
+def _remarks(row: Mapping[str, Any]) -> dict[str, Any]:
+    return {"poi": row["poi"], **{key: tuple(row[key]) for key in ("second_minimum", "notes")}}
+
+
+def _number(value: float | None, null: float = math.inf) -> float:
+    return null if value is None else value

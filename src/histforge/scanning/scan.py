@@ -1,0 +1,187 @@
+"""Many signals on one background, or on each background of an archive."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Collection, Mapping, Sequence
+from concurrent.futures import Executor
+from typing import Any
+
+import torch
+
+from histforge.errors import InputError, suggest
+from histforge.inference.asymptotics import UpperStatistic
+from histforge.inference.hypothesis import Expectation
+from histforge.model.base import resolve_device
+from histforge.scanning.background import Background, prepare
+from histforge.scanning.batch import Settings
+from histforge.scanning.cross_sections import CrossSections
+from histforge.scanning.results import Scan
+from histforge.scanning.running import Runner, progress_bar
+from histforge.scanning.signals import Signals, load_signals
+from histforge.scanning.store import Store
+from histforge.scanning.yields import Yields
+from histforge.workspace import Patch
+from histforge.workspace.archive import Region, is_archive, open_archive
+
+Jobs = dict[str, tuple[Background, Signals]]
+
+
+def scan(
+    workspace: Any,
+    signals: Any = None,
+    *,
+    limits: bool = False,
+    mu: float = 1.0,
+    cl: float = 0.95,
+    quantiles: Sequence[float] | None = None,
+    statistic: UpperStatistic = "qtilde",
+    expected: Expectation = "postfit",
+    global_search: bool = True,
+    region: str | Sequence[str] | None = None,
+    names: Collection[str] = (),
+    cross_sections: Any = None,
+    output: str | os.PathLike[str] | None = None,
+    progress: bool | None = None,
+    workers: int | None = None,
+    executor: Executor | None = None,
+    scheduler: str | None = None,
+    batch_size: int | None = None,
+    measurement: str | None = None,
+    poi: str | None = None,
+    device: str | torch.device = "cpu",
+    drop: Collection[str] = (),
+    patches: Sequence[Any] = (),
+    interpolation: Mapping[str, str] | None = None,
+    verify: bool = True,
+) -> Scan:
+    """Return CLs, its band, the best fit and p0 for every signal, and on request upper limits.
+
+    A point that fails has the reason as its status, and neither stops nor alters the others.
+
+    Args:
+        workspace: A workspace or its file, a `Background`, or an archive: a tar, a zip, a folder
+            or a DOI.
+        signals: Anything that `load_signals` takes; by default the archive's.
+        limits: Whether to find limits at `cl`. The statistical options are those of `cls` and
+            `upper_limit`.
+        region: Which of an archive's workspaces to use. With several, or "best" for all, each
+            point gets the one with the lowest expected CLs.
+        names: The only points to scan.
+        cross_sections: By name or by leading values, as a dict or a file; or a function of the
+            values. They imply `limits`.
+        output: A JSON or CSV file. Finished points survive a kill, and the same call resumes.
+        progress: Whether to show a bar on stderr; by default if that is a terminal.
+        workers: Local processes; by default one per core, or one for a GPU.
+        executor: A `concurrent.futures` executor to use in their place.
+        scheduler: The address of a Dask scheduler to use in their place.
+        batch_size: How many points are fitted together. The rest are arguments of `prepare`.
+    """
+    preparation: dict[str, Any] = {
+        "measurement": measurement,
+        "poi": poi,
+        "device": device,
+        "drop": drop,
+        "patches": patches,
+        "interpolation": interpolation,
+        "verify": verify,
+    }
+    if executor is None and scheduler is None:
+        resolve_device(workspace.device if isinstance(workspace, Background) else device)
+    store = None if output is None else Store(output)
+    jobs = _select(_jobs(workspace, signals, region, preparation), names)
+    sigmas = _cross_sections(cross_sections, [each for _, each in jobs.values()])
+    settings = Settings(
+        mu=float(mu),
+        limits=limits or sigmas is not None,
+        cl=float(cl),
+        quantiles=None if quantiles is None else tuple(quantiles),
+        statistic=statistic,
+        expected=expected,
+        global_search=global_search,
+    )
+    with progress_bar(sum(len(each) for _, each in jobs.values()), progress) as advance:
+        runner = Runner(workers, executor, scheduler, batch_size, store, advance)
+        scans = {
+            name: Scan(
+                rows=tuple(runner.rows(name, background, each, settings)),
+                labels=each.labels,
+                limits=settings.limits,
+            )
+            for name, (background, each) in jobs.items()
+        }
+    result = scans[""] if "" in scans else Scan.best_of(scans)
+    result = sigmas.attach(result) if sigmas else result
+    if store:
+        store.finish(result)
+    return result
+
+
+def _jobs(workspace: Any, signals: Any, region: Any, preparation: dict[str, Any]) -> Jobs:
+    """Return each region's background and signals. A lone one has the name ""."""
+    if is_archive(workspace):
+        regions = open_archive(workspace).choose(region, with_signals=signals is None)
+    elif region is not None:
+        raise InputError.of("only an archive has regions", "Leave the region out")
+    else:
+        regions = [workspace]
+    given = None if signals is None else load_signals(signals)
+    drop = preparation["drop"]
+    drop = [drop] if isinstance(drop, str) else drop
+    if len(regions) == 1:
+        return {"": _job(regions[0], given, preparation)}
+    # A channel to drop need only be in one of the regions.
+    channels = {each.name: prepare(each, preparation["measurement"]).bins for each in regions}
+    for name in set(drop).difference(*channels.values()):
+        known = [channel for bins in channels.values() for channel in bins]
+        raise InputError.of(f"no region has a channel {name!r}", suggest(name, known))
+    return {
+        each.name: _job(each, given, preparation | {"drop": channels[each.name].keys() & drop})
+        for each in regions
+    }
+
+
+def _job(source: Any, signals: Signals | None, options: Any) -> tuple[Background, Signals]:
+    if signals is None and not (isinstance(source, Region) and source.points):
+        raise InputError.of("there are no signals", "Give a patchset, patches or yields")
+    if not isinstance(source, Background):
+        background = prepare(source, **options)
+    elif str(options["device"]) != "cpu" or not options["verify"] or _any_given(options):
+        raise InputError.of("this background is prepared already", "Give these options to prepare")
+    else:
+        background = source
+    signals = (signals or load_signals(source)).bind(background.all_bins, background.drop)
+    for part in signals.parts:  # What is wrong for every point is an error, not a status.
+        first = next(iter(part), None)  # type: ignore[arg-type]
+        if isinstance(first, Yields):
+            background.host  # noqa: B018
+        elif isinstance(first, Patch) and background.verify:
+            background.workspace.verify(first.digests, first.file)
+    return background, signals
+
+
+def _cross_sections(given: Any, signals: Sequence[Signals]) -> CrossSections | None:
+    own = {name: value for each in signals for name, value in each.cross_sections.items()}
+    if given is None and not own:
+        return None
+    sigmas = CrossSections(own if given is None else given)
+    for each in signals:  # A wrong column should show before the fits, not after.
+        sigmas.positions(each.labels)
+    return sigmas
+
+
+def _any_given(options: Mapping[str, Any]) -> bool:
+    return any(options[key] for key in ("measurement", "poi", "drop", "patches", "interpolation"))
+
+
+def _select(jobs: Jobs, names: Collection[str]) -> Jobs:
+    wanted = {names} if isinstance(names, str) else set(names)
+    if not wanted:
+        return jobs
+    known = [name for _, signals in jobs.values() for name in signals.names]
+    for name in sorted(wanted.difference(known)):
+        raise InputError.of(f"no point {name!r}", suggest(name, known))
+    return {
+        region: (background, signals.select(wanted.intersection(signals.names)))
+        for region, (background, signals) in jobs.items()
+    }

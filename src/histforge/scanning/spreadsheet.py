@@ -1,0 +1,124 @@
+"""CSV files as spreadsheets save them, and as they can safely open them."""
+
+from __future__ import annotations
+
+import csv
+import io
+import re
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from histforge.errors import InputError
+
+_DELIMITERS = ",;\t"
+_NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?|[+-]?(nan|inf)", re.I | re.A)
+_MAYBE_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2},\d{3}")
+_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n")
+
+
+class Sheet:
+    """The header of a CSV file and the rows below it, without empty rows and columns.
+
+    Args:
+        is_header: Tells the header from a title above it.
+        example: A header to show if there is none.
+
+    Attributes:
+        rows: Each one's line number and its cells.
+    """
+
+    def __init__(
+        self, content: bytes, file: str, is_header: Callable[[list[str]], bool], example: str
+    ) -> None:
+        self.file = file
+        try:
+            text = content.decode("utf-8-sig")
+        except UnicodeDecodeError as error:
+            cause = f"byte {error.start} is not UTF-8 text"
+            raise InputError.of(cause, "Save the table as CSV UTF-8", file=file) from None
+        found = [
+            (*header, each) for each in _DELIMITERS if (header := _find(text, each, is_header))
+        ]
+        if not found:
+            cause = "this is neither JSON nor a table with a header" if text.strip() else "is empty"
+            raise InputError.of(cause, f"Start the table with a line like {example}", file=file)
+        line, header, self.delimiter = max(found, key=lambda each: (len(each[1]), -each[0]))
+        try:
+            rows = [row for row in _records(text, self.delimiter) if row[0] > line]
+        except csv.Error as error:
+            raise InputError.of(f"not valid CSV: {error}", "Check the quotes", file=file) from None
+        self._keep_filled(header, [row for row in rows if row[1] != header])
+
+    def numbers(self, columns: Sequence[int]) -> list[list[float]]:
+        """Return some columns of every row as numbers."""
+        cells = [row[column] for _, row in self.rows for column in columns]
+        commas = [cell for cell in cells if "," in cell]
+        # 1,234 is a thousand in one language and about one in another.
+        decimal_comma = not any("." in cell for cell in cells) and (
+            self.delimiter == ";" or not all(map(_MAYBE_THOUSANDS.fullmatch, commas))
+        )
+        return [
+            [self._number(row[column], line, column, decimal_comma) for column in columns]
+            for line, row in self.rows
+        ]
+
+    def _number(self, cell: str, line: int, column: int, decimal_comma: bool) -> float:
+        text = cell.replace("\N{MINUS SIGN}", "-")
+        text = text.replace(",", ".") if decimal_comma else text
+        digits = text.removesuffix("%").rstrip()
+        if _NUMBER.fullmatch(digits):
+            return float(digits) / (1 if digits == text else 100)
+        cause, remedy = f"{cell[:40]!r} is not a number", "Write it like 1234.5, with no unit"
+        if not cell:
+            cause, remedy = "the cell is empty", "Write 0 if that is meant"
+        elif "," in cell:
+            cause = f"the comma in {cell[:40]!r} could mark decimals or thousands"
+            remedy = "Use one decimal mark throughout, and no thousands separators"
+        pointer = f"line {line}, column {self.header[column]!r}"
+        raise InputError.of(cause, remedy, file=self.file, pointer=pointer)
+
+    def _keep_filled(self, header: list[str], rows: list[tuple[int, list[str]]]) -> None:
+        named = [index for index, heading in enumerate(header) if heading]
+        self.header = [header[index] for index in named]
+        self.rows = []
+        for line, row in rows:
+            cells = [row[index] if index < len(row) else "" for index in named]
+            # pandas writes its index under an empty heading.
+            if sum(map(bool, cells)) < sum(map(bool, row[0 if header[0] else 1 :])):
+                remedy = "Head every column, and put quotes around cells that hold the separator"
+                cause = "a cell has no heading"
+                raise InputError.of(cause, remedy, file=self.file, pointer=f"line {line}")
+            self.rows.append((line, cells))
+        if not self.rows:
+            raise InputError.of("the table has no rows", "Add a row per point", file=self.file)
+
+
+def write_csv(rows: Iterable[Sequence[object]]) -> str:
+    """Return CSV in which no text runs as a formula."""
+
+    def safe(cell: object) -> object:
+        is_formula = isinstance(cell, str) and cell.lstrip(" ").startswith(_FORMULA_STARTS)
+        return f"'{cell}" if is_formula else cell
+
+    stream = io.StringIO()
+    csv.writer(stream, lineterminator="\n").writerows(map(safe, row) for row in rows)
+    return stream.getvalue()
+
+
+def _records(text: str, delimiter: str) -> Iterable[tuple[int, list[str]]]:
+    reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
+    for record in reader:
+        cells = [cell.strip() for cell in record]
+        if any(cells) and not (cells[0].startswith("#") and not any(cells[1:])):
+            yield reader.line_num, cells
+
+
+def _find(text: str, delimiter: str, is_header: Callable[[list[str]], bool]) -> Any:
+    """Return the line and the cells of the header among the first rows."""
+    try:
+        for _, (line, cells) in zip(range(20), _records(text, delimiter), strict=False):
+            if is_header(cells):
+                return line, cells
+    except csv.Error:
+        pass
+    return None
