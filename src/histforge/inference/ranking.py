@@ -53,6 +53,7 @@ class Ranking(Result):
     poi: str
     best: float
     uncertainty: float
+    poi_at_bound: bool
     method: str
     impacts: tuple[Impact, ...]
     second_minimum: tuple[str, ...] = ()
@@ -146,6 +147,7 @@ def ranking(
             poi=model.names[target],
             best=float(best.point[target]),
             uncertainty=float(best.uncertainties[target]),
+            poi_at_bound=bool(best.at_bound[target]),
             method=method,
             impacts=tuple(impacts),
             second_minimum=best.fitter.second_minimum(),

@@ -43,12 +43,14 @@ class Yields(Result):
     """Data and prediction by channel, as `result[channel]`.
 
     Attributes:
+        samples: All samples, the largest before the fit first, so both stages share an order.
         signals: The samples that the POI changes.
         by_bin: Whether `table` lists every bin unless told otherwise.
     """
 
     stage: Expectation
     channels: dict[str, ChannelYields]
+    samples: tuple[str, ...] = ()
     signals: tuple[str, ...] = ()
     by_bin: bool = False
     second_minimum: tuple[str, ...] = ()
@@ -89,7 +91,7 @@ class Yields(Result):
                 rows.append((*place, "Data", data.sum() if index is None else data[index], None))
         header = ("channel", *["bin"] * by_bin, "sample", "events", "uncertainty")
         notes = second_minimum_note(self.second_minimum) + self.notes
-        return Table(f"{self.title} yields", header, rows, notes)
+        return Table(f"{self.title} yields by {header[by_bin]}", header, rows, notes)
 
     def __repr__(self) -> str:
         expected = sum(channel.total.sum for channel in self.channels.values())
@@ -148,7 +150,18 @@ def _yields(
         channels[name] = ChannelYields(model.observed[0, bins].cpu().numpy().copy(), total, samples)
     specified = model.spec.samples() if hasattr(model, "spec") else ()
     signals = dict.fromkeys(sample.name for sample in specified if model.poi in sample.parameters)
-    return Yields(stage=stage, channels=channels, signals=tuple(signals), **remarks)
+    order = _by_importance(model)
+    return Yields(stage=stage, channels=channels, samples=order, signals=tuple(signals), **remarks)
+
+
+def _by_importance(model: Model) -> tuple[str, ...]:
+    """Return the samples by the largest share that each has of a channel before the fit."""
+    share: dict[str, float] = {}
+    for samples in _rates(model, model.init[:1]).values():
+        sizes = {name: np.abs(rate).sum() for name, rate in samples.items() if name is not None}
+        total = sum(sizes.values()) or 1
+        share |= {name: max(share.get(name, 0), size / total) for name, size in sizes.items()}
+    return tuple(sorted(share, key=lambda name: -share[name]))
 
 
 def _rates(model: Model, theta: Tensor) -> dict[str, dict[Any, Array]]:

@@ -51,7 +51,7 @@ def name_rows(ax: Axes, names: Sequence[str], rows: int | None = None, size: flo
     """Label the rows of a chart from the top down, and shade every other one."""
     ax.set_yticks(range(len(names)), labels(names), fontsize=size)
     ax.set_ylim(max(rows or len(names), 1) - 0.5, -0.5)
-    ax.tick_params(axis="y", length=0)
+    ax.tick_params(axis="y", which="both", length=0)
     for row in range(1, len(names), 2):
         ax.axhspan(row - 0.5, row + 0.5, color="0.95", linewidth=0, zorder=0)
 

@@ -97,8 +97,11 @@ def ranking(result: Ranking, ax: Axes | None = None, *, most: int = 20) -> Axes:
         points.axvline(x, color="black", linewidth=0.6, linestyle="--" if x else "-")
     reach, extent = _reach([each.fit for each in impacts]), 1.1 * extent or 1.0
     points.set(xlabel=_PULL, xlim=(-reach, reach))
-    ax.set(xlabel=f"Shift of {label(result.poi)}", xlim=(-extent, extent))
-    legend_above(ax, handles, 3, lift=32)
+    ax.set_xlabel(f"Shift of {label(result.poi)}", loc="center")
+    ax.set_xlim(-extent, extent)
+    ax.xaxis.set_major_formatter("{x:.4g}")
+    above = (ax.xaxis.label, ax.get_xticklabels()[0])
+    legend_above(ax, handles, 3, lift=sum(4 + 1.3 * float(x.get_fontsize()) for x in above))
     return ax
 
 

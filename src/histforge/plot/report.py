@@ -141,7 +141,12 @@ class _Sections:
         yield self.numbers(hf.discovery(self.model, global_search=self.search).table())
 
     def ranking(self) -> Iterator[str]:
-        result = hf.ranking(self.model, prefit=True, **self.options)
+        result = hf.ranking(self.model, method="covariance", prefit=True, **self.options)
+        # Refits would mostly leave a POI on its bound, and so show nothing.
+        if result.poi_at_bound:
+            yield "<p>These impacts are predicted from the covariance.</p>"
+        else:
+            result = hf.ranking(self.model, prefit=True, **self.options)
         yield _image(parameters.ranking(result), "The largest impacts")
         yield self.numbers(result.table())
 
@@ -176,6 +181,8 @@ class _Sections:
         if len(binned) == stacks.MOST_PANELS:
             yield f"<p>The bins of the first {len(binned)} channels are drawn.</p>"
         yield self.numbers(result.table())
+        if any(len(channel.data) > 1 for channel in result.channels.values()):
+            yield self.numbers(result.table(by_bin=True))
 
     def numbers(self, table: Table) -> str:
         """Return a table, folded if it is long, with the notes that are new in plain view."""
@@ -183,7 +190,8 @@ class _Sections:
         self.said.update(notes)
         html = f'<div class="numbers">{html_table(table._replace(notes=()))}</div>'
         if len(table.rows) > _LONG_TABLE:
-            html = f"<details><summary>Table of {len(table.rows)} rows</summary>{html}</details>"
+            summary = f"{escape(table.title)} ({len(table.rows)} rows)"
+            html = f"<details><summary>{summary}</summary>{html}</details>"
         return html + "".join(f'<p class="note">{escape(note)}</p>' for note in notes)
 
 

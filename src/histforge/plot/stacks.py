@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections import Counter
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -28,6 +27,7 @@ _COLORS = (
     *("#3f90da", "#ffa90e", "#94a4a2", "#832db6", "#a96b59", "#b9ac70", "#92dadd"),
     *("#2e8b57", "#f7e463", "#c5b0d5", "#1f3f77", "#a1d99b"),
 )
+_SLANT: dict[str, Any] = {"rotation": 30, "ha": "right", "rotation_mode": "anchor"}
 _OTHER = "#d9d9d9"
 _BAND: dict[str, Any] = {"facecolor": "none", "edgecolor": "0.3", "hatch": "////", "linewidth": 0}
 
@@ -84,7 +84,9 @@ def yields(
     ax.set_title(result.title + ("" if channel is None else f": {label(channel)}"), fontsize=11)
     if channel is None:
         names = labels(list(result.channels), 40)
-        ratio_ax.set_xticks(range(count), names, rotation=90 if count > 3 else 0, fontsize=8)
+        upright = count > 12 or max(map(len, names)) > 16
+        turn: dict[str, Any] = {"rotation": 90} if upright else _SLANT
+        ratio_ax.set_xticks(range(count), names, fontsize=8, **turn)
     elif edges is None:
         ratio_ax.set_xlabel("Bin")
     return ax, ratio_ax
@@ -144,13 +146,8 @@ def _sums(result: Yields) -> _Panel:
 
 def _layers(result: Yields) -> list[_Layer]:
     """Return the stack from the bottom up, the same in every channel, with the signal on top."""
-    share: Counter[str] = Counter()
-    for channel in result.channels.values():
-        for name, each in channel.samples.items():
-            share[name] = max(share[name], abs(each.sum) / (abs(channel.total.sum) or 1))
-    order = [name for name, _ in share.most_common()]
-    signals = [name for name in order if name in result.signals]
-    backgrounds = [name for name in order if name not in signals]
+    signals = [name for name in result.samples if name in result.signals]
+    backgrounds = [name for name in result.samples if name not in signals]
     layers = [_Layer(x, color, (x,)) for x, color in zip(backgrounds, _COLORS, strict=False)]
     if rest := backgrounds[len(_COLORS) :]:
         layers.append(_Layer(rest[0] if len(rest) == 1 else "Other", _OTHER, tuple(rest)))
