@@ -34,7 +34,7 @@ RANDOM = {
     "discovery": lambda m: [hf.discovery(m, toys=100).p0],
     "limit": lambda m: [hf.upper_limit(m, 0.8, quantiles=[0.5], toys=100, precision=0.5).observed],
     "goodness": lambda m: hf.goodness_of_fit(m, toys=20).toy_statistics.tolist(),
-    "feldman_cousins": lambda m: numbers(hf.feldman_cousins(m, cl=0.68, toys=40, points=4)),
+    "feldman_cousins": lambda m: hf.feldman_cousins(m, cl=0.68, toys=40, points=4).interval,
     "injection": lambda m: numbers(hf.injection_test(m, 1.0, toys=30)),
     "posterior": lambda m: [hf.posterior(m, effective_samples=400).upper_limit],
 }

@@ -11,12 +11,15 @@ from torch import Tensor
 from histforge.errors import FitError
 from histforge.inference.bayes.survey import Landmarks
 from histforge.inference.bayes.target import State, Target
+from histforge.solver.problem import dot
 
 _WANTED_ACCEPTANCE = 0.78
 _MOST_STEPS = 40
 _LARGEST_STEP = 1.3
 # A single step that changes the total energy by more than this has met a wall.
 _WALL = 8.0
+# A step that is spent on a bounce counts as this share of one that moves.
+_USE_OF_A_BOUNCE = 0.7
 # The share of trajectories with much smaller steps, which lead in and out of narrow funnels.
 _CAREFUL = 0.08
 _WINDOWS, _SETTLED = (6, 8, 12, 16, 24, 32), 1.5
@@ -90,7 +93,8 @@ class Chains:
 
     def _trajectory(self) -> Tensor:
         random, size = self._generator, (self.count, 1)
-        steps = min(_MOST_STEPS, math.ceil(self.duration * random.uniform(0.6, 1.3) / self.step))
+        length = self.duration * random.uniform(0.75, 1.25) / self.step
+        steps = min(_MOST_STEPS, max(1, int(length + random.random())))
         careful = random.random(size) < _CAREFUL
         jitter = np.where(careful, 30 ** -random.random(size), random.uniform(0.8, 1.2, size))
         step = self._tensor(self.step * jitter)
@@ -98,21 +102,48 @@ class Chains:
         state, velocity = self.state, self._normal()
         force = state.gradient @ self.frame.T
         initial = total = state.energy + velocity.square().sum(1, keepdim=True) / 2
-        taken = torch.zeros_like(total)
+        useful = torch.zeros_like(total)
         for _ in range(steps):
             midway = torch.addcmul(velocity, half, force, value=-1)
             trial = self.target.at(torch.addcmul(state.position, step, midway @ self.frame))
             trial_force = trial.gradient @ self.frame.T
             after = torch.addcmul(midway, half, trial_force, value=-1)
             trial_total = torch.add(trial.energy, after.square().sum(1, keepdim=True), alpha=0.5)
-            # Turning back at a wall is reversible, since the test is the same from either end.
+            # Turning back is reversible, since the test is the same from either end.
             clear = (trial_total - total).abs() < _WALL
-            state, velocity = trial.where(clear, state), after.where(clear, -velocity)
+            useful += clear
+            if clear.all():
+                state, velocity, force, total = trial, after, trial_force, trial_total
+                continue
+            after = after.where(clear, -velocity)
+            if len(rows := trial.energy[:, 0].isinf().nonzero()[:, 0]):
+                here = (part[rows] for part in (state.position, velocity, force, step))
+                bounced, new = self._bounce(*here)
+                after[rows[bounced]] = new
+                useful[rows[bounced]] += _USE_OF_A_BOUNCE
+            state, velocity = trial.where(clear, state), after
             force, total = trial_force.where(clear, force), trial_total.where(clear, total)
-            taken += clear
         acceptance = (initial - total).exp().clamp(max=1)
         self.state = state.where(self._tensor(random.random(size)) < acceptance, self.state)
-        return (acceptance * taken).mean() / steps
+        return (acceptance * useful).mean() / steps
+
+    def _bounce(
+        self, position: Tensor, velocity: Tensor, force: Tensor, step: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """Return which chains can mirror their velocities in the wall ahead, and the new ones.
+
+        That is reversible only if the way back is barred by the same wall.
+        """
+
+        def wall_ahead(velocity: Tensor) -> Tensor:
+            move = step * (velocity - step / 2 * force) @ self.frame
+            return self.target.crossed_wall(position + move)
+
+        wall = wall_ahead(velocity)
+        normal = self.target.wall_normal(position, wall.clamp(min=0)) @ self.frame.T
+        mirrored = velocity - 2 * normal * dot(velocity, normal) / dot(normal, normal)
+        bounced = (wall >= 0) & (wall_ahead(-mirrored) == wall) & mirrored.isfinite().all(1)
+        return bounced, mirrored[bounced]
 
     def _jump(self) -> None:
         """Offer each chain the same place in the Gaussian of another landmark."""
@@ -164,7 +195,9 @@ class Chains:
         self.frame = change @ self.frame
         # Heavy tails and several basins are wider than the frame, and take longer to cross.
         excess = position.std(0) / self.frame.norm(dim=0)
-        self.duration = math.pi / 2 * float(excess.max().clamp(1, 4))
+        # The largest of many noisy ratios is too large.
+        excess = excess[self.target.poi].maximum(excess.max() / 1.3)
+        self.duration = math.pi / 2 * float(excess.clamp(1, 4))
         return float(change.square().sum(0).log().abs().max().div(2).exp())
 
     def _normal(self) -> Tensor:

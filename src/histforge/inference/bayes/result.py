@@ -174,9 +174,9 @@ class Posterior(Result):
         start = int(np.argmin(highs - lows))
         low, high = float(lows[start]), float(highs[start])
         # Where the density rises towards an end of the range, only noise keeps the interval off it.
-        noise, (least, most) = math.sqrt(outside), self.prior_range
-        if start < noise and math.isfinite(least):
+        few, (least, most) = min(math.isqrt(outside), outside - 1), self.prior_range
+        if start <= few and lows[few] - least <= highs[few] - highs[0]:
             return least, float(highs[0])
-        if outside - start <= noise and math.isfinite(most):
+        if start >= outside - 1 - few and most - highs[-1 - few] <= lows[-1] - lows[-1 - few]:
             return float(lows[-1]), most
         return low, high

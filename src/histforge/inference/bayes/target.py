@@ -12,7 +12,8 @@ from torch.nn.functional import logsigmoid
 
 from histforge.inference.bayes.priors import LogDensity
 from histforge.inference.fitter import Fits
-from histforge.model import Model
+from histforge.model import BinnedModel, Model
+from histforge.model.combination import CombinedModel
 
 
 class State(NamedTuple):
@@ -77,6 +78,21 @@ class Target:
         outer = slope.unsqueeze(1) * slope.unsqueeze(2)
         return block * outer + torch.diag_embed(bend / self._softness**2)
 
+    def crossed_wall(self, position: Tensor) -> Tensor:
+        """Return the inequality that each position violates most, or −1."""
+        least, wall = _walls(self.model, self.parameters(position), self.data).min(1)
+        return wall.where(least < 0, -1)
+
+    def wall_normal(self, position: Tensor, wall: Tensor) -> Tensor:
+        """Return the gradient of one inequality at each position."""
+        theta = self.parameters(position)
+        with torch.inference_mode(False), torch.enable_grad():
+            theta = theta.clone().requires_grad_()
+            slack = _walls(self.model, theta, self.data.clone()).gather(1, wall.clone()[:, None])
+            (gradient,) = torch.autograd.grad(slack.sum() + 0 * theta.sum(), theta)
+        below, above = self._distances(position)
+        return gradient[:, self.columns] * self._slope(logsigmoid(below) + logsigmoid(above))
+
     def _distances(self, position: Tensor) -> tuple[Tensor, Tensor]:
         return (position - self._low) / self._softness, (self._high - position) / self._softness
 
@@ -92,3 +108,12 @@ class Target:
         with np.errstate(all="ignore"):
             slope = np.nan_to_num((after - before) / (2 * step), posinf=0.0, neginf=0.0)
         return self.model.tensor(here), self.model.tensor(slope)
+
+
+def _walls(model: Model, theta: Tensor, data: Tensor) -> Tensor:
+    """Return what is ≥ 0 wherever the likelihood is positive, shape (batch, at least 1)."""
+    data = data.expand(len(theta), -1)
+    if isinstance(model, CombinedModel):
+        return torch.cat([_walls(place.model, *own) for place, *own in model.split(theta, data)], 1)
+    slack = model.rates(theta) if isinstance(model, BinnedModel) else model.slack(theta, data)
+    return torch.ones_like(theta[:, :1]) if slack is None else slack
