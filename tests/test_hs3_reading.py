@@ -3,6 +3,7 @@
 import json
 import math
 import pickle
+from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -330,7 +331,7 @@ def formula(text, name="f"):
 
 def doubling(levels):
     names = ["f", *(f"f{level}" for level in range(levels)), "c"]
-    pairs = zip(names[:-1], names[1:], strict=True)
+    pairs = pairwise(names)
     return [{"name": name, "type": "sum", "summands": [inner, inner]} for name, inner in pairs]
 
 

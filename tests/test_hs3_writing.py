@@ -14,7 +14,7 @@ from histforge.formula import Call, Formula
 from histforge.model import compile_specs
 from histforge.spec import Curve, Gaussian, Sample, Scale
 from tests.hs3_documents import unusual_spec
-from tests.workspaces import modifier, random_workspace, two_bin
+from tests.workspaces import histosys, modifier, normsys, random_workspace, two_bin
 
 
 def written(**specs):
@@ -97,6 +97,24 @@ def test_background_only_model_takes_a_signal_patch():
     patch = [{"op": "add", "path": "/distributions/0/samples/-", "value": signal}]
     workspace = written(main=hf.load(source).spec()).patch(patch)
     assert hf.cls(workspace.compile()).observed == pytest.approx(expected, rel=1e-8)
+
+
+def test_negative_templates_mean_the_same_to_a_reader_that_floors():
+    source = two_bin()
+    source["channels"][0]["samples"][1]["modifiers"] += [
+        histosys("steep", [-10.5, 50], [90, 55]),
+        normsys("rate", 0.9, 1.2),
+    ]
+    original = hf.load(source).spec()
+    document = write_hs3({"main": original})
+    assert_same_likelihood(original, hf.load(document).spec())
+    with pytest.raises(hf.InputError, match="two parts of one"):
+        hf.load(document).patch([{"op": "remove", "path": "/distributions/0/samples/1"}])
+    del document["misc"]["histforge"]
+    models = hf.load(source).compile(), hf.load(document).compile()
+    rates = [m.rates(m.vector({"steep": -1.5, "rate": 0.7})).tolist() for m in models]
+    assert rates[0][0] < 0
+    assert rates[1] == pytest.approx(rates[0])
 
 
 def with_sample(**changes):

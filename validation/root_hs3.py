@@ -72,7 +72,8 @@ def compare(name, python):
     worst = max(shifts, key=shifts.get)
     rise = float(model.nll(model.vector(near)) - model.nll(model.vector(values)))
     print(
-        f"{name:16} POI off by {shifts[spec.poi]:.3%} of its error, {worst} by {shifts[worst]:.3%}; "
+        f"{name:16} POI off by {shifts[spec.poi]:.3%} of its error, "
+        f"{worst} by {shifts[worst]:.3%}; "
         f"the NLL rises by {rise:.6g}, in ROOT by {answer['rise']:.6g}"
         + ("; ROOT first stopped higher up" if answer["restarted"] else ""),
         flush=True,

@@ -23,12 +23,12 @@ _LEAST_WIDTH = 1e-8
 
 
 class ReadChannel(NamedTuple):
-    """A histfactory_dist with its samples and counts. The name is the file's, less `model_`."""
+    """A histfactory_dist with its counts, and its samples by pointer. The name has no `model_`."""
 
     entry: Entry
     name: str
     axes: tuple[Axis, ...]
-    samples: list[ReadSample]
+    samples: dict[str, ReadSample]
     observed: tuple[float, ...]
 
 
@@ -71,8 +71,7 @@ class ChannelBuilder:
         staterrors = self._staterrors(channel)
         floors = self.document.choices.get("floors", {}).get(channel.entry.value["name"], {})
         samples = []
-        for index, read in enumerate(channel.samples):
-            pointer = f"{channel.entry.pointer}/samples/{index}"
+        for pointer, read in channel.samples.items():
             self.uses.alphas.update(dict.fromkeys(read.alphas, pointer))
             floor = floors.get(read.entry["name"], self.conventions.floor)
             try:
@@ -176,7 +175,7 @@ class ChannelBuilder:
         if not any(modifier.values) or (silent and self.document.version >= (0, 3)):
             return [self._without_uncertainty(*pair, bool(modifier.values)) for pair in pairs]
         widths = self._relative(modifier, read.nominal)
-        default = "Poisson" if self.conventions.staterror == "Gauss" else "Gauss"
+        default = "Poisson" if self.conventions.shapesys == "absolute" else "Gauss"
         return [
             self._gamma(name, default if statement == SILENT else statement, width)
             for (name, statement), width in zip(pairs, widths, strict=True)
@@ -206,7 +205,7 @@ class ChannelBuilder:
     def _staterrors(self, channel: ReadChannel) -> dict[tuple[str, ...], list[Gamma]]:
         """Return the γ of each staterror of a channel, by the parameters that it lists."""
         carriers: dict[tuple[str, ...], list[tuple[ReadSample, PerBinModifier]]] = {}
-        for read in channel.samples:
+        for read in channel.samples.values():
             for modifier in read.per_bin:
                 if modifier.kind == "staterror":
                     carriers.setdefault(modifier.parameters, []).append((read, modifier))

@@ -73,12 +73,15 @@ class ConstraintReader:
     ) -> None:
         self._declared, self._centres = declared, centres
         self._functions = Functions(document, str)
+        self._measurements = declared.constant.difference(centres, document.named["functions"])
 
     def read(self, entry: Entry) -> tuple[str, Constraint] | None:
         """Return the parameter and its constraint; None for a term that no fit depends on."""
         name, kind = entry.value["name"], entry.value["type"]
         if kind == "uniform_dist":
             return None
+        if kind == "gaussian_dist" and (term := self._as_root_writes_it(entry)):
+            return entry.value["x"], term
         if kind not in _OPERANDS:
             cause = f"the distribution {name!r} has the type {kind!r}, which is not supported"
             remedy = "A likelihood may hold histfactory_dist, and Gaussian and Poisson constraints"
@@ -97,6 +100,14 @@ class ConstraintReader:
             cause = f"the constraint {name!r} is not supported: {error}"
             remedy = "Constrain one parameter by a Gaussian of fixed width or by a Poisson term"
             raise entry.refusal(cause, remedy) from None
+
+    def _as_root_writes_it(self, entry: Entry) -> Gaussian | None:
+        """Return the usual G(parameter | constant, number), of which a scan reads thousands."""
+        x, mean, sigma = (entry.value[key] for key in _OPERANDS["gaussian_dist"])
+        is_usual = x in self._centres and mean in self._measurements
+        if is_usual and not isinstance(sigma, str) and 1e-100 < sigma < 1e100:
+            return Gaussian(self._declared.values[mean], float(sigma))
+        return None
 
     def _parameter(self, names: Collection[str]) -> str | None:
         own = sorted(name for name in names if name in self._centres)

@@ -9,6 +9,7 @@ from typing import Any
 from histforge.errors import InputError
 from histforge.formats.hs3.curves import DEFAULT_CURVES, ROOT_CODES
 from histforge.formats.hs3.names import Names
+from histforge.formats.hs3.offsets import NO_ERROR, offset_for, split
 from histforge.formula import Call, Expression, PerBin, to_text, walk
 from histforge.spec import (
     CODE1,
@@ -38,6 +39,7 @@ class ModelWriter:
         channels: A histfactory_dist for each channel.
         terms: The other distributions, by the parameter that each constrains.
         implied: The parameters whose constraint is given by a type and a width alone.
+        offsets: By distribution and raised sample, the sample that cancels its offset.
         external: The names of the terms that no modifier refers to.
     """
 
@@ -57,6 +59,7 @@ class ModelWriter:
         )
         self.terms: dict[str, Json] = {}
         self.functions: dict[object, Json] = {}
+        self.offsets: dict[str, dict[str, str]] = {}
         self.implied: set[str] = set()
         self._silent: set[str] = set()
         self.channels = [self._channel(channel) for channel in spec.channels]
@@ -78,6 +81,11 @@ class ModelWriter:
                 entry["staterror"] = {"constraint_type": kind}
                 written["data"]["errors"] = errors[id(sample)]
                 written["modifiers"].append(self._per_bin(factors, "staterror", group, kind))
+        for index, sample in enumerate(channel.samples):
+            if offset := offset_for(sample):
+                name = samples[index]["name"]
+                samples.append(split(samples[index], offset, self._names.fresh(f"{name}_offset")))
+                self.offsets.setdefault(entry["name"], {})[name] = samples[-1]["name"]
         return entry | {"samples": samples}
 
     def _sample(self, sample: Sample, channel: Channel, axes: list[Json]) -> Json:
@@ -273,5 +281,6 @@ def _shared_out(
             shares = [abs(sample.nominal[index]) for sample, _ in carriers]
         scale = total / math.hypot(*shares) if total else 0.0
         for own, share in zip(errors.values(), shares, strict=True):
-            own.append(share if math.isclose(scale, 1, rel_tol=1e-14) else share * scale)
+            error = share if math.isclose(scale, 1, rel_tol=1e-14) else share * scale
+            own.append(error or min(total, NO_ERROR))
     return errors

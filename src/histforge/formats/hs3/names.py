@@ -6,7 +6,9 @@ import re
 
 # ROOT keeps all objects in one namespace, and gives these forms to the ones it makes.
 _RESERVED_START = re.compile(r"nom_|model_|obs_x_|[^A-Za-z]|$")
-_RESERVED_END = re.compile(r"(Constraint|_constraint|_model|_mean|_tau|_sigma|_poisMean|^channelCat)$")
+_RESERVED_END = re.compile(
+    r"(Constraint|_constraint|_model|_mean|_tau|_sigma|_poisMean|^channelCat)$"
+)
 
 
 class Names:

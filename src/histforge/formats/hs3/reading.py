@@ -18,6 +18,7 @@ from histforge.formats.hs3.constraints import factors_of
 from histforge.formats.hs3.curves import DEFAULT_CURVES, Interpolation, interpolation_of
 from histforge.formats.hs3.dialect import tell_conventions
 from histforge.formats.hs3.document import CHANNEL_TYPES, Declarations, Document, Entry, listed
+from histforge.formats.hs3.offsets import cancellations
 from histforge.formats.hs3.parameters import ParameterBuilder
 from histforge.formats.hs3.samples import Context, ReadSample, read_sample
 from histforge.spec import Spec
@@ -155,7 +156,7 @@ class Hs3Reading(Reading):
         declared = Declarations(tables, analysis)
         seen: set[str] = set()
         read, terms = self._read_likelihood(analysis, seen)
-        samples = [sample for channel in read for sample in channel.samples]
+        samples = [sample for channel in read for sample in channel.samples.values()]
         conventions = tell_conventions(tables, samples, declared)
         builder = ChannelBuilder(tables, declared, conventions)
         channels = tuple(map(builder.build, read))
@@ -219,22 +220,27 @@ class Hs3Reading(Reading):
         lengths = [len(sample["data"]["contents"]) for sample in value["samples"]]
         bins = count_bins(value["axes"], entry)
         axes = read_axes(value["axes"], entry, bins if bins in lengths else lengths[0])
-        context = Context(name, bins, self._default_curves(entry))
+        curves = self._default_curves(entry)
         problems: list[Problem] = []
 
         def report(pointer: str, cause: str, remedy: str) -> None:
             problems.append(Problem(pointer=pointer, cause=cause, remedy=remedy))
 
-        samples, names = [], set()
+        pairs = self._tables.choices.get("offsets", {}).get(value["name"], {})
+        offsets = cancellations(entry, pairs)
+        samples, names = {}, set()
         for index, sample in enumerate(value["samples"]):
+            context = Context(name, bins, curves, offsets.get(sample["name"], ()))
             key, pointer = (id(sample), context), f"{entry.pointer}/samples/{index}"
             if sample["name"] in names:
                 cause = f"in channel {name!r}, sample {sample['name']!r} appears twice"
                 report(pointer, cause, "Rename or remove one")
             names.add(sample["name"])
-            samples.append(self._samples.get(key) or read_sample(sample, context, pointer, report))
+            read = self._samples.get(key) or read_sample(sample, context, pointer, report)
             if not problems:
-                self._samples[key] = samples[-1]
+                self._samples[key] = read
+            if sample["name"] not in pairs.values():
+                samples[pointer] = read
         try:
             observed = read_counts(data, axes)
         except InputError as error:

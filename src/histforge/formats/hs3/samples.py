@@ -11,6 +11,7 @@ from histforge.formats.hs3.curves import (
     Interpolation,
     interpolation_of,
 )
+from histforge.formats.hs3.offsets import plus
 from histforge.formats.pyhf.samples import Report, check_numbers, is_usable
 from histforge.spec import CODE4, Curve, Morph, Sample, Scale
 
@@ -27,11 +28,13 @@ class Context(NamedTuple):
 
     Attributes:
         defaults: The interpolation of a histosys and of a normsys that state none.
+        offset: What to add to every template of a sample that was raised for ROOT's sake.
     """
 
     channel: str
     bins: int
     defaults: tuple[Interpolation | None, Interpolation | None]
+    offset: tuple[float, ...] = ()
 
 
 class PerBinModifier(NamedTuple):
@@ -79,7 +82,15 @@ def read_sample(
     entry: dict[str, Any], context: Context, pointer: str, report: Report
 ) -> ReadSample:
     """Check and convert a sample that fits the schema."""
-    return _SampleReader(entry, context, pointer, report).run()
+    reader = _SampleReader(entry, context, pointer, report)
+    read = reader.run()
+    if (offset := context.offset) and reader.has_usable_numbers:
+        read.nominal = plus(read.nominal, offset)
+        read.morphs = [
+            each._replace(low=plus(each.low, offset), high=plus(each.high, offset))
+            for each in read.morphs
+        ]
+    return read
 
 
 class _SampleReader:
@@ -90,6 +101,7 @@ class _SampleReader:
         self.context, self.pointer, self.report = context, pointer, report
         self.owner = f"sample {entry['name']!r} of channel {context.channel!r}"
         self.index = 0
+        self.has_usable_numbers = True
         self.multiplied: set[str] = set()
 
     def run(self) -> ReadSample:
@@ -215,6 +227,7 @@ class _SampleReader:
 
     def _check(self, numbers: list[float], pointer: str, owner: str) -> None:
         check_numbers(numbers, pointer, owner, self.report)
+        self.has_usable_numbers &= is_usable(numbers) and len(numbers) == self.context.bins
         if len(numbers) != self.context.bins:
             cause = f"{owner} has {len(numbers)} values for {self.context.bins} bins"
             remedy = "Give one value per bin, or check that the patch is for this workspace"

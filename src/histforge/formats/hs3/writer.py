@@ -92,7 +92,8 @@ class _DocumentWriter:
         }
         choices = {"shapesys": "relative", "gamma_range": "declared", "floor": self.floor}
         choices["default_analysis"] = self.lists["analyses"][0]["name"]
-        optional = {"floors": self.floors, "names": self.names.originals, "groups": groups}
+        optional: Json = {"floors": self.floors, "names": self.names.originals, "groups": groups}
+        optional["offsets"] = {key: each for m in models for key, each in m.offsets.items()}
         package = {"name": "histforge", "version": histforge.__version__}
         return {
             "metadata": {"hs3_version": "0.2", "packages": [package]},
