@@ -150,6 +150,7 @@ def test_load_tells_the_format_and_the_workspace_pickles():
         ("x gmN 20 - 4 - - -", "N times the weight is 80"),
         ("r lnN 1.1 - - - -", "signal strength"),
         ("x", "has no type"),
+        ("x\0 lnN 1.1 - - - -", "invisible character"),
         ("shapes * * FAKE", "below the rate line"),
         ("x discrete", "discrete, a choice among parametric functions, is not supported"),
         ("x constr @0-@1 a,b 1", "not supported"),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import compress
 from typing import NamedTuple
 
 import numpy as np
@@ -88,15 +89,17 @@ def morphed_sample(
     floored = not multiplies and acts.any() and _can_reach_floor(base, shifts)
     # An empty bin is on the floor, so a count there is improbable but not impossible.
     base = np.where(base == 0, FLOOR, base)
-    width = scales.min(initial=1.0)
+    width = float(scales.min(initial=1.0))
     morphs = [
         Morph(
             each.nuisance.name,
-            *map(tuple, (weight * (base + shift)).tolist()),
-            curve=Curve("smooth", multiplies, float(width / each.scale)),
+            tuple(low),
+            tuple(high),
+            Curve("smooth", multiplies, width / each.scale),
         )
-        for each, shift, is_active in zip(variations, shifts, acts, strict=True)
-        if is_active
+        for each, (low, high) in compress(
+            zip(variations, (weight * (base + shifts)).tolist(), strict=True), acts
+        )
     ]
     return Sample(
         name=name,

@@ -74,8 +74,12 @@ def _lines(content: bytes, file: str) -> Iterator[Line]:
         raise place.error("this is not UTF-8 text", "Save the card as UTF-8") from None
     for index, line in enumerate(io.StringIO(text, newline=None), 1):
         line = line.partition("#")[0].strip()
+        place, words = Place(file, index), line.split()
+        if not "".join(words).isprintable():
+            hidden = next(c for c in "".join(words) if not c.isprintable())
+            raise place.error(f"this line has the invisible character {hidden!r}", "Remove it")
         if not _RULE.match(line):
-            yield Line(Place(file, index), line.split())
+            yield Line(place, words)
 
 
 def _name_and_kind(place: Place, words: list[str]) -> tuple[str, str]:
