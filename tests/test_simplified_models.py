@@ -261,7 +261,7 @@ def test_a_scan_of_yields_equals_single_models():
         "plain": {"SR": [1, 0, 5]},
         "uncertain": {"yields": {"SR": [8, 6, 3]}, "uncertainties": {"SR": errors}},
     }
-    rows = hf.scan(document(signal=None), table, limits=True, workers=1).to_dict()
+    rows = hf.scan(document(signal=None), table, limits=True, workers=1).to_list()
     shape = [{"name": "stat", "type": "shape", "uncertainties": errors}]
     singles = document(signal=[1, 0, 5]), document(signal_uncertainties=shape)
     for row, single in zip(rows, singles, strict=True):

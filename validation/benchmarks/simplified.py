@@ -1,6 +1,7 @@
 """Simplified likelihoods beside Spey, and the Spey plug-in beside spey-pyhf."""
 
 import math
+from unittest import mock
 
 import numpy as np
 import spey
@@ -38,16 +39,24 @@ def plug_in():
     folder = DATA / "pyhf" / "1Lbb"
     patch = hf.load_patchset(folder / "patchset.json")[POINT].operations
 
-    def limit_with(backend, repeats):
-        def build():
-            document = read(folder / "BkgOnly.json")
-            return spey.get_backend(backend)(signal_patch=patch, background_only_model=document)
+    def build(backend="histforge"):
+        document = read(folder / "BkgOnly.json")
+        return spey.get_backend(backend)(signal_patch=patch, background_only_model=document)
 
-        return timed(lambda model: model.poi_upper_limit(), build, repeats)
+    seconds, limit = timed(lambda model: model.poi_upper_limit(), build)
+    counted = build()
+    fit = counted.backend.negative_loglikelihood
+    with mock.patch.object(counted.backend, "negative_loglikelihood", wraps=fit) as conditional:
+        counted.poi_upper_limit()
 
-    (seconds, ours), (peer_seconds, theirs) = limit_with("histforge", 3), limit_with("pyhf", 1)
-    assert math.isclose(ours, theirs, rel_tol=2e-3), (ours, theirs)
-    return Comparison("A 1Lbb limit through Spey", seconds, "spey-pyhf", peer_seconds, 50)
+    # The peer's whole search is slow, so it makes one test, at our limit. That takes five fits:
+    # three that the search also makes once, and two conditional ones.
+    peer_seconds, (level,) = timed(
+        lambda model: model.exclusion_confidence_level(limit), lambda: build("pyhf"), repeats=1
+    )
+    assert math.isclose(1 - level, 0.05, rel_tol=5e-3), level
+    peer_seconds *= (3 + conditional.call_count) / 5
+    return Comparison("A 1Lbb limit through Spey", seconds, "spey-pyhf, scaled", peer_seconds, 50)
 
 
 def run():
