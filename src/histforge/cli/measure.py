@@ -20,7 +20,8 @@ from histforge.result import Result
 @click.option("--cl", type=float, help="The confidence level. [default: 1σ]")
 def interval(model: hf.Model, cl: float | None, **options: Any) -> Result:
     """Compute profile-likelihood intervals."""
-    return hf.interval(model, **options, **({} if cl is None else {"cl": cl}))
+    options |= {} if cl is None else {"cl": cl}
+    return hf.interval(model, **options)
 
 
 @click.command("likelihood-scan")

@@ -76,7 +76,8 @@ class LikelihoodScan(Result):
             if left < 0 or left + 1 >= len(x) or not np.isfinite(excess[left : left + 2]).all():
                 return None
             near = [i for i in range(max(left - 1, 0), min(left + 3, len(x))) if np.isfinite(q[i])]
-            return float(brentq(CubicSpline(x[near], excess[near]), x[left], x[left + 1]))
+            spline = CubicSpline(x[near], excess[near])
+            return brentq(lambda value: float(spline(value)), x[left], x[left + 1])
 
         runs = [list(run) for low, run in groupby(range(len(x)), lambda i: excess[i] <= 0) if low]
         return [(crossing(run[0] - 1), crossing(run[-1])) for run in runs]

@@ -83,6 +83,7 @@ class Ranking(Result):
 
     def table(self) -> Table:
         header = ["parameter", "pull", "constraint", "shift at −1σ", "shift at +1σ"]
+        rows: list[tuple[object, ...]]
         rows = [(x.name, x.fit.pull, x.fit.constraint, *x.postfit) for x in self.impacts]
         if any(each.prefit for each in self.impacts):
             header += ["pre-fit −1σ", "pre-fit +1σ"]

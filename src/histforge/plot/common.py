@@ -12,6 +12,8 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
+Style = dict[str, Any]
+
 # The colours of the expected bands are those that the field is used to.
 ONE_SIGMA_BAND, TWO_SIGMA_BAND = "#7fc97f", "#fdd96b"
 BLUE, ORANGE, GREY = "#3f78c5", "#f0932b", "#707070"

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from histforge.plot import common
-from histforge.plot.common import BLUE, GREY, ONE_SIGMA_BAND, TWO_SIGMA_BAND, axes_or_new
+from histforge.plot.common import BLUE, GREY, ONE_SIGMA_BAND, TWO_SIGMA_BAND, Style, axes_or_new
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -96,7 +96,7 @@ def _profile(
         ax.vlines(ends, 0, height, color=color, linewidth=0.8, linestyle=":")
         if first:
             ax.axhline(height, color=GREY, linewidth=0.8, linestyle="--")
-            where = {"xycoords": ("axes fraction", "data"), "va": "center", "color": GREY}
+            where: Style = {"xycoords": ("axes fraction", "data"), "va": "center", "color": GREY}
             ax.annotate(f"{100 * level:.3g}%", (1.01, height), fontsize=9, **where)
     highest = np.nanmax(q, initial=1.2 * max(map(result.threshold, levels), default=1))
     ax.set_ylim(0, highest if first else None)
@@ -109,7 +109,7 @@ def _contours(
 ) -> None:
     x, y, q = result.refined()
     for index, level in enumerate(levels):
-        style = {"color": color, "linestyle": _STYLES[index % len(_STYLES)]}
+        style: Style = {"color": color, "linestyle": _STYLES[index % len(_STYLES)]}
         depth = [-1, math.sqrt(result.threshold(level))]
         ax.contourf(x, y, np.sqrt(q.T), depth, colors=[color], alpha=0.15)
         ax.plot([], [], label=f"{prefix}{100 * level:.3g}% CL", **style)
@@ -128,7 +128,7 @@ def goodness_of_fit(result: GoodnessOfFit, ax: Axes | None = None) -> Axes:
     toys = toys[np.isfinite(toys)]
     end = 1.05 * max(result.statistic, chi2.isf(1e-3, max(degrees, 1)), toys.max(initial=0))
     if len(toys):
-        style = {"density": True, "color": BLUE, "alpha": 0.5, "histtype": "stepfilled"}
+        style: Style = {"density": True, "color": BLUE, "alpha": 0.5, "histtype": "stepfilled"}
         ax.hist(toys, bins=50, range=(0, end), label=f"{len(toys)} toys", **style)
     if degrees:
         x = np.linspace(end / 200, end, 400)

@@ -14,6 +14,7 @@ from histforge.plot.common import (
     ONE_SIGMA_BAND,
     ORANGE,
     TWO_SIGMA_BAND,
+    Style,
     axes_or_new,
     check_most,
     label,
@@ -85,13 +86,13 @@ def ranking(result: Ranking, ax: Axes | None = None, *, most: int = 20) -> Axes:
             continue
         extent = max(extent, np.nanmax(np.abs(shifts)))
         for side, sign, color in ((1, "+", BLUE), (0, "−", ORANGE)):
-            style = {"color": color, "alpha": 0.75}
+            style: Style = {"color": color, "alpha": 0.75}
             style = style if stage == "postfit" else {"fill": False, "edgecolor": color}
             handles.append(ax.barh(rows, shifts[:, side], 0.7, label=f"{prefix} {sign}1σ", **style))
     handles.append(_draw_pulls(points, [each.fit for each in impacts], size=4))
     for row, (_, fit, *_) in enumerate(impacts):
         if fit.pull is None:
-            place = {"xycoords": ("axes fraction", "data"), "va": "center", "fontsize": 8}
+            place: Style = {"xycoords": ("axes fraction", "data"), "va": "center", "fontsize": 8}
             points.annotate(f"{fit.value:.3g} ± {fit.uncertainty:.2g}", (1.01, row), **place)
     for x in (-1, 0, 1):
         points.axvline(x, color="black", linewidth=0.6, linestyle="--" if x else "-")
@@ -141,7 +142,11 @@ def correlations(result: Correlations, ax: Axes | None = None, *, most: int = 25
     ax.set_yticks(range(count), names, size=size)
     for row, column in np.argwhere(np.abs(percent) >= 5) if count <= 40 else ():
         value = percent[row, column]
-        style = {"ha": "center", "va": "center", "color": "white" if abs(value) > 60 else "black"}
+        style: Style = {
+            "ha": "center",
+            "va": "center",
+            "color": "white" if abs(value) > 60 else "black",
+        }
         ax.text(column, row, f"{value:.0f}".replace("-", "−"), fontsize=7, **style)
     ax.figure.colorbar(image, ax=ax, pad=0.02, aspect=30, label="Correlation (%)")
     if count < len(result.names):
@@ -152,7 +157,7 @@ def correlations(result: Correlations, ax: Axes | None = None, *, most: int = 25
 def _draw_pulls(ax: Axes, fits: Sequence[Pull], size: float) -> Any:
     values = np.array([(fit.pull, fit.constraint) for fit in fits], dtype=float).reshape(-1, 2)
     values[np.isinf(values)] = np.nan
-    style = {"fmt": "o", "color": "black", "markersize": size, "linewidth": 1}
+    style: Style = {"fmt": "o", "color": "black", "markersize": size, "linewidth": 1}
     return ax.errorbar(values[:, 0], range(len(fits)), xerr=values[:, 1], label="Pull", **style)
 
 

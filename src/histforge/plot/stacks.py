@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike, NDArray
 from scipy.special import gammaincinv, ndtr
 
 from histforge.errors import InputError
-from histforge.plot.common import label, labels, new_figure
+from histforge.plot.common import Style, label, labels, new_figure
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
     from histforge.inference.yields import Yields
 
-Array = NDArray[np.float64]
+Array = NDArray[np.floating[Any]]
 
 MOST_PANELS = 100
 _SIGNAL_COLORS = ("#d62728", "#e7549c", "#8b0000")
@@ -27,9 +27,9 @@ _COLORS = (
     *("#3f90da", "#ffa90e", "#94a4a2", "#832db6", "#a96b59", "#b9ac70", "#92dadd"),
     *("#2e8b57", "#f7e463", "#c5b0d5", "#1f3f77", "#a1d99b"),
 )
-_SLANT: dict[str, Any] = {"rotation": 30, "ha": "right", "rotation_mode": "anchor"}
+_SLANT: Style = {"rotation": 30, "ha": "right", "rotation_mode": "anchor"}
 _OTHER = "#d9d9d9"
-_BAND: dict[str, Any] = {"facecolor": "none", "edgecolor": "0.3", "hatch": "////", "linewidth": 0}
+_BAND: Style = {"facecolor": "none", "edgecolor": "0.3", "hatch": "////", "linewidth": 0}
 
 
 class _Layer(NamedTuple):
@@ -85,7 +85,7 @@ def yields(
     if channel is None:
         names = labels(list(result.channels), 40)
         upright = count > 12 or max(map(len, names)) > 16
-        turn: dict[str, Any] = {"rotation": 90} if upright else _SLANT
+        turn: Style = {"rotation": 90} if upright else _SLANT
         ratio_ax.set_xticks(range(count), names, fontsize=8, **turn)
     elif edges is None:
         ratio_ax.set_xlabel("Bin")
@@ -107,7 +107,8 @@ def channels(
     columns = len(names) if len(names) <= 3 else 2 if len(names) == 4 else 3 + (len(names) > 9)
     rows, layers = math.ceil(len(names) / columns), _layers(result)
     figure = figure or new_figure(max(3.6 * columns, 6), 3 * rows + 1.2)
-    grid, handles = figure.add_gridspec(2 * rows, columns, height_ratios=[3, 1] * rows), {}
+    grid = figure.add_gridspec(2 * rows, columns, height_ratios=[3, 1] * rows)
+    handles: dict[str, Any] = {}
     for index, (panel, title) in enumerate(zip(panels, labels(names, 36), strict=True)):
         row, column = divmod(index, columns)
         ax = figure.add_subplot(grid[2 * row, column])
@@ -168,7 +169,7 @@ def _draw(
         if np.any(height := sum(samples[x] for x in members if x in samples)):
             # A leading underscore would drop the entry from the legend.
             text = label(name, 32).replace("_", " _", name.startswith("_"))
-            style = {"fill": True, "color": color, "linewidth": 0, "label": text}
+            style: Style = {"fill": True, "color": color, "linewidth": 0, "label": text}
             handles.insert(0, ax.stairs(floor + height, edges, baseline=floor, **style))
             floor = floor + height
     line = ax.stairs(total, edges, color="black", linewidth=0.8, baseline=None, label="Prediction")
@@ -178,7 +179,7 @@ def _draw(
     handles.append(ax.stairs(total + spread, edges, **band))
 
     centres, bars = (edges[1:] + edges[:-1]) / 2, _poisson_errors(data)
-    points: dict[str, Any] = {"fmt": "o", "color": "black", "markersize": 3.5, "linewidth": 1}
+    points: Style = {"fmt": "o", "color": "black", "markersize": 3.5, "linewidth": 1}
     handles.insert(0, ax.errorbar(centres, data, bars, label="Data", **points))
     _scale(ax, total, np.maximum(data + bars[1], total + np.minimum(spread, abs(total))), log)
 
@@ -217,7 +218,7 @@ def _scale(ax: Axes, total: Array, tops: Array, log: bool | None) -> None:
 
 def _scale_ratio(ax: Axes, centres: Array, ratio: Array, errors: Array) -> None:
     """Fit the scale to the points, up to a ratio of 3. Arrows stand for those beyond."""
-    reach = np.nanmax(np.abs(ratio - 1) + errors, initial=1e-3) * 1.15
+    reach = 1.15 * float(np.nanmax(np.abs(ratio - 1) + errors, initial=1e-3))
     high = 1 + min(reach, 2)
     ax.set(ylim=(max(1 - reach, -0.1), high), ylabel="Data / pred.")
     beyond = centres[ratio > high]
