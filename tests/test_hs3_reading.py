@@ -255,6 +255,17 @@ def test_two_axes_inner_edges_and_unbinned_data():
     assert background(source) == pytest.approx([5.5, 7, 25.5, 27])
 
 
+def test_parameters_of_two_axes_go_to_the_bins_that_they_name():
+    names = [f"gamma_s_bin_{x}_{y}" for y in range(2) for x in range(2)]
+    source = document(shapesys([0.1, 0.2, 0.3, 0.4], parameters=names))
+    source["distributions"][0]["axes"] = [AXES[0], AXES[0] | {"name": "y"}]
+    for sample in source["distributions"][0]["samples"]:
+        sample["data"] = {"contents": [1, 1, 1, 1]}
+    source["data"][0] = {"name": "obsData_SR", "type": "binned", "contents": [1, 1, 1, 1]}
+    assert background(source, gamma_s_bin_1_0=2) == pytest.approx([1, 1, 2, 1])
+    assert hf.load(source).spec().constraints["gamma_s_bin_1_0"].sigma == 0.2
+
+
 def with_analysis(source, name, counts, **keys):
     source["data"].append({"name": f"{name}_SR", "type": "binned", "contents": counts})
     likelihood = {"name": name, "distributions": ["model_SR"], "data": [f"{name}_SR"]}
@@ -327,6 +338,13 @@ def custom(*functions):
 
 def formula(text, name="f"):
     return {"name": name, "type": "generic_function", "expression": text}
+
+
+def test_part_of_a_formula_that_root_may_have_cut_wrongly_warns():
+    modifier = {"name": "f_part0", "type": "custom"}
+    with pytest.warns(hf.HistforgeWarning, match="cuts a formula"):
+        spec(modifier, functions=[formula("1+mu", "f_part0")])
+    assert spec(modifier, functions=[formula("(1+mu)", "f_part0")]).channels[0].samples[1].formulas
 
 
 def doubling(levels):

@@ -46,6 +46,19 @@ def centres(axes: tuple[Axis, ...]) -> dict[str, PerBin]:
     return {axis.name: PerBin(column) for axis, column in zip(axes, columns, strict=True)}
 
 
+def bin_order(names: list[str], axes: tuple[Axis, ...]) -> list[int] | None:
+    """Return the position of each bin's name, where names like `gamma_bin_1_0` are out of order.
+
+    ROOT lists such parameters and their widths with the first axis fastest, unlike the contents.
+    """
+    if len(axes) == 1:
+        return None
+    positions = {name.rpartition("_bin_")[2]: index for index, name in enumerate(names)}
+    bins = product(*(map(str, range(len(axis.edges) - 1)) for axis in axes))
+    order = [positions.get("_".join(indices), -1) for indices in bins]
+    return None if -1 in order or order == sorted(order) else order
+
+
 def read_contents(histogram: dict[str, Any], owner: Entry, axes: tuple[Axis, ...]) -> list[float]:
     """Return the contents of a histogram that must have a channel's bins."""
     contents, name = histogram["contents"], owner.value["name"]

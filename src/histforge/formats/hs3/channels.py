@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 from histforge.errors import InputError, suggest
-from histforge.formats.hs3.binning import Axis
+from histforge.formats.hs3.binning import Axis, bin_order
 from histforge.formats.hs3.curves import linear_factor
 from histforge.formats.hs3.dialect import Conventions, how_to_choose
 from histforge.formats.hs3.document import Declarations, Document, Entry
@@ -76,7 +76,9 @@ class ChannelBuilder:
             floor = floors.get(read.entry["name"], self.conventions.floor)
             try:
                 factors, formulas = self._factors(read, functions, pointer)
-                per_bin = tuple(self._per_bin(read, m, staterrors, pointer) for m in read.per_bin)
+                per_bin = tuple(
+                    self._per_bin(read, m, staterrors, channel.axes, pointer) for m in read.per_bin
+                )
             except InputError as error:
                 raise located(error, pointer) from None
             key = (factors, formulas, per_bin, floor)
@@ -152,6 +154,7 @@ class ChannelBuilder:
         read: ReadSample,
         modifier: PerBinModifier,
         staterrors: dict[tuple[str, ...], list[Gamma]],
+        axes: tuple[Axis, ...],
         pointer: str,
     ) -> BinFactors:
         kind: Literal["shapefactor", "shapesys", "staterror"]
@@ -163,6 +166,8 @@ class ChannelBuilder:
             errors = tuple(g.sigma * abs(n) for g, n in zip(gammas, read.nominal, strict=True))
             free = all(each.statement in (FREE, "Const") and not each.held for each in gammas)
             kind = "shapefactor" if free else "shapesys"
+        if order := bin_order([gamma.parameter for gamma in gammas], axes):
+            gammas, errors = [gammas[index] for index in order], ()
         own = self.document.own_name
         self.uses.gammas.update({gamma: pointer for gamma in gammas if own(gamma.parameter)})
         parameters = tuple(gamma.parameter for gamma in gammas)

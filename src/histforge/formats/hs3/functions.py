@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import re
+import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from histforge.errors import InputError
+from histforge.errors import HistforgeWarning, InputError
 from histforge.formats.hs3.binning import Axis, centres, read_contents
 from histforge.formats.hs3.document import Document, Entry
 from histforge.formats.pyhf.samples import is_usable
@@ -88,7 +89,9 @@ class Functions:
                 return total
             case "generic_function" | "generic":
                 _check_divisions(entry)
-                return parse(value["expression"], self.expand)
+                expression = parse(value["expression"], self.expand)
+                _warn_if_cut(entry, expression)
+                return expression
             case "histogram" if self._axes:
                 return PerBin(tuple(read_contents(value["data"], entry, self._axes)))
         cause = f"the function {value['name']!r} has the type {value['type']!r}"
@@ -106,6 +109,21 @@ def joined(operator: str, terms: Sequence[Expression]) -> Expression:
 def located(error: InputError, pointer: str) -> InputError:
     """Return an error in which the problems that have no pointer get one."""
     return InputError(*(replace(p, pointer=p.pointer or pointer) for p in error.problems))
+
+
+def _warn_if_cut(entry: Entry, expression: Expression) -> None:
+    """Warn of a factor that ROOT may have cut out of a sum. The file cannot show whether it did."""
+    name, text = entry.value["name"], entry.value["expression"]
+    is_sum = isinstance(expression, Call) and expression.function in ("+", "-")
+    # A part with a product in it, or in parentheses, was in parentheses before.
+    if is_sum and re.search(r"_part\d+$", name) and "*" not in text and text[0] != "(":
+        warnings.warn(
+            f"{entry.pointer}: ROOT 6.38 cuts a formula at each '*', so that 1+2*x is exported as "
+            f"(1+2)*x. Check the factor {name!r}, {text[:80]!r}, against the original model, and "
+            "put it in parentheses if it is right.",
+            HistforgeWarning,
+            stacklevel=2,
+        )
 
 
 def _check_divisions(entry: Entry) -> None:
