@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sized
 from dataclasses import replace
 from typing import Self
 
@@ -67,6 +68,8 @@ class WorkspaceBuilder:
         if init is not None:
             setting["inits"] = [finite_number(init, f"the start of {name!r}")]
         if bounds is not None:
+            if not isinstance(bounds, Sized) or len(bounds) != 2:
+                raise InputError.of(f"the bounds of {name!r} are not a pair", "Give (low, high)")
             low, high = (
                 math.copysign(FAR, side)
                 if end in (None, side * math.inf)

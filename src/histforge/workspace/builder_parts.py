@@ -72,7 +72,7 @@ class SampleBuilder:
     def __init__(self, channel: ChannelBuilder, name: str, yields: Bins) -> None:
         self._channel, self._label = channel, f"sample {name!r}"
         nominal = channel.values(yields, self._label)
-        self._variances = yields.variances() if _is_histogram(yields) else None
+        self._variances: Any = yields.variances() if _is_histogram(yields) else None
         self.entry: Json = {"name": name, "data": nominal, "modifiers": []}
         self.formulas: list[Formula] = []
 

@@ -75,7 +75,7 @@ def inspect(
     spec = workspace.spec(measurement, poi or "")
     uses = {use for sample in spec.samples() for use in _uses(sample)}
     modifiers: dict[str, set[str]] = {}
-    constraints = {}
+    constraints: dict[str, str] = {}
     for name, kind, parameter in sorted(uses):
         modifiers.setdefault(name, set()).add(kind)
         constraints.setdefault(name, "unconstrained")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -82,6 +83,8 @@ class _Writer:
             if name
         }
         poi = self.spec.poi or ""
+        if poi in modifiers.parameters and poi not in names:  # A signal patch will bring it.
+            settings.append(_setting(poi, [modifiers.parameters[poi]], "normfactor"))
         return {"poi": names.get(poi, poi), "parameters": [s for s in settings if len(s) > 1]}
 
     def _check(self) -> None:
@@ -145,6 +148,8 @@ class _Writer:
     def _scalar_setting(self, name: str) -> Json:
         parameter, term = self.modifiers.parameters[name], self.spec.constraints.get(name)
         kind = "alpha" if name in self.modifiers.alphas else "normfactor"
+        if name == self.lumi and term and math.isinf(parameter.high):  # pyhf needs its bounds.
+            parameter = parameter._replace(high=10 * (abs(term.observed) + width_of(term)))
         setting = _setting(self.names[name], [parameter], kind, name == self.lumi)
         if isinstance(term, Gaussian) and name == self.lumi:
             setting |= {"auxdata": [term.observed], "sigmas": [term.sigma]}

@@ -106,7 +106,7 @@ class ChannelReader:
         parameter = ranged(name, element.number("Val"), low, high, element)
         if element.flag("Const"):
             remedy = f'To fix it, add <ParamSetting Const="True">{name}</ParamSetting>'
-            element.warn(f"Const has no effect on {name!r}, as in ROOT", remedy)
+            element.warn(f"Const has no effect on {name!r}: ROOT has dropped it", remedy)
         first = self.variables.parameters.get(name, parameter)
         if (first.low, first.high) != (low, high):
             element.warn(f"{name!r} keeps its first range, [{first.low:g}, {first.high:g}]")

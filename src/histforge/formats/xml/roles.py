@@ -23,7 +23,7 @@ class Roles:
     """The parameters of a model as XML can declare them.
 
     Attributes:
-        lumi: The constrained factor that every sample has, if there is one.
+        lumi: The factor that <Measurement> can state, which ROOT gives to every sample.
         alphas: The parameters of systematics, and `free` those of <NormFactor> and <Function>.
         gammas: The per-bin factors of <StatError> and <ShapeSys>.
         stat_errors: By channel, the vector that its <StatError> elements make.
@@ -48,7 +48,7 @@ class Roles:
         self.ranges |= dict.fromkeys(self.alphas, ALPHA_RANGE)
         if self.lumi:
             self.names[self.lumi] = "Lumi"
-            self.ranges[self.lumi] = (0.0, 10 * spec.constraints[self.lumi].observed)
+            self.ranges[self.lumi] = (0.0, 10 * self.lumi_term(self.lumi).observed)
         self.stat_errors: dict[str, Vector] = {}
         self.gammas: set[str] = set()
         for vector in sorted(modifiers.vectors, key=lambda vector: -len(vector.carriers)):
@@ -81,6 +81,13 @@ class Roles:
                 if PerBin in nodes or str not in nodes:
                     modifiers.refuse(f"the formula {name!r}, which is not one of parameters alone")
         modifiers.check(floor=0.0)
+
+    def lumi_term(self, name: str | None) -> Gaussian:
+        """Return the luminosity with its uncertainty, if the named factor were to be it."""
+        term = self.modifiers.spec.constraints.get(name or "")
+        if isinstance(term, Gaussian):
+            return term
+        return Gaussian(self.modifiers.parameters[name].init if name else 1.0, 0.0)
 
     def keeps_constraint(self, name: str) -> bool:
         """Return whether ROOT will give a parameter the constraint that it has."""
@@ -117,11 +124,12 @@ class Roles:
 
     def _can_be_lumi(self, name: str) -> bool:
         spec, parameter = self.modifiers.spec, self.modifiers.parameters[name]
-        term = spec.constraints.get(name)
-        if not isinstance(term, Gaussian) or term.observed <= 0:
+        is_constant = parameter.fixed and name.lower() == "lumi"
+        if not (is_constant or isinstance(spec.constraints.get(name), Gaussian)):
             return False
-        is_one = parameter.fixed and parameter.init == 1 and name.lower() == "lumi"
-        return is_one or all(name in sample.factors for sample in spec.samples())
+        is_everywhere = all(name in sample.factors for sample in spec.samples())
+        is_one = is_constant and parameter.init == 1
+        return self.lumi_term(name).observed > 0 and (is_everywhere or is_one)
 
     def _free_range(self, name: str) -> tuple[float, float]:
         """Return a range with finite ends, which ROOT and pyhf search in, and with some extent."""

@@ -12,7 +12,7 @@ from histforge.formats.xml.files import Histogram
 from histforge.formats.xml.roles import TARGET, Roles
 from histforge.formats.xml.saving import Layout, plain_name, save
 from histforge.formula import Call, Expression, Formula, to_text
-from histforge.spec import Channel, Gaussian, Poisson, Sample, Spec
+from histforge.spec import Channel, Poisson, Sample, Spec
 
 
 def write_xml(specs: Mapping[str, Spec], layout: Layout) -> None:
@@ -55,9 +55,8 @@ class _Writer:
         return [tostring(e) for e in (*self.channels, *self.functions.values())], self.histograms
 
     def measurement(self, name: str) -> Element:
-        roles, terms = self.roles, self.spec.constraints
-        lumi = terms[roles.lumi] if roles.lumi else Gaussian(1.0, 0.0)
-        assert isinstance(lumi, Gaussian)
+        roles = self.roles
+        lumi = roles.lumi_term(roles.lumi)
         element = Element("Measurement", Name=name, ExportOnly="True")
         element.attrib |= _numbers(Lumi=lumi.observed, LumiRelErr=lumi.sigma / lumi.observed)
         poi = self.spec.poi or ""

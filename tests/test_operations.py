@@ -1,0 +1,124 @@
+"""Workspace operations, against pyhf's."""
+
+import gzip
+import json
+
+import pyhf
+import pytest
+
+import histforge as hf
+from histforge.workspace.operations import JOINS
+from tests import workspaces as w
+
+
+def example(first="SR", second="CR", measurement="main", count=50, bound=2):
+    shared = [
+        w.normsys("xs", 0.9, 1.1),
+        w.histosys("xs", [45], [55]),
+        w.modifier("k", "normfactor"),
+    ]
+    document = w.workspace(
+        {
+            first: ([count], [w.signal([5]), w.sample(f"top{count}", [50], *shared)]),
+            second: ([20], [w.sample("z", [10], w.normsys("jes", 0.8, 1.2)), w.sample("w", [9])]),
+        },
+        [{"name": "xs", "inits": [0.5]}, {"name": "k", "bounds": [[0, bound]]}],
+    )
+    document["measurements"][0]["name"] = measurement
+    document["measurements"].append(
+        {"name": f"{measurement}2", "config": {"poi": "k", "parameters": []}}
+    )
+    return document
+
+
+@pytest.mark.parametrize(
+    ("operation", "names"),
+    [
+        ("prune", {"channels": ["CR"], "measurements": ["main2"]}),
+        ("prune", {"samples": ["z"], "modifiers": ["xs"]}),
+        ("prune", {"modifier_types": ["normfactor"]}),
+        ("rename", {"channels": {"SR": "CR", "CR": "SR"}, "samples": {"z": "dy"}}),
+        ("rename", {"modifiers": {"k": "norm", "jes": "xs"}, "measurements": {"main": "m"}}),
+    ],
+)
+def test_prune_and_rename(operation, names):
+    workspace = hf.load(example())
+    theirs = getattr(pyhf.Workspace(example()), operation)(**names)
+    assert getattr(hf, operation)(workspace, **names).to_dict() == dict(theirs)
+    assert workspace.to_dict() == example()
+
+
+def test_sort_takes_a_pyhf_workspace():
+    theirs = pyhf.Workspace(example())
+    assert hf.sort(theirs).digest() == pyhf.utils.digest(pyhf.Workspace.sorted(theirs))
+
+
+@pytest.mark.filterwarnings("ignore:.*were kept")
+@pytest.mark.parametrize("merge", [False, True])
+@pytest.mark.parametrize("join", JOINS)
+@pytest.mark.parametrize(
+    "right",
+    [
+        example(),
+        example("A", "B", "other"),
+        example("A", "CR"),
+        example("A", "B", bound=3),
+        example(count=60),
+        hf.rename(example(), samples={"w": "diboson"}).to_dict(),
+        hf.rename(example("A", "B"), modifiers={"xs": "other"}).to_dict(),
+        hf.rename(example("A", "B"), modifiers={"mu": "r"}).to_dict(),
+    ],
+)
+def test_combine(right, join, merge):
+    try:
+        theirs = pyhf.Workspace.combine(*map(pyhf.Workspace, (example(), right)), join, merge)
+    except (ValueError, pyhf.exceptions.InvalidWorkspaceOperation):
+        with pytest.raises(hf.InputError):
+            hf.combine(example(), right, join, merge_channels=merge)
+    else:
+        assert hf.combine(example(), right, join, merge_channels=merge).to_dict() == dict(theirs)
+
+
+def test_a_one_sided_join_says_what_it_dropped():
+    with pytest.warns(hf.HistforgeWarning, match="channel 'SR', the observation 'SR'.* right one"):
+        hf.combine(example(), example(count=60), "right outer")
+
+
+def test_faults_are_refused_with_their_cause():
+    with pytest.raises(hf.InputError, match=r"no sample 'Z'. Did you mean 'z'"):
+        hf.prune(example(), samples="Z")
+    with pytest.raises(hf.InputError, match="channel 'CR' has no sample"):
+        hf.prune(example(), samples=["z", "w"])
+    with pytest.raises(hf.InputError, match="channel 'CR' appears twice"):
+        hf.rename(example(), channels={"SR": "CR"})
+
+
+def test_another_format_is_converted_first():
+    pruned = hf.prune(hf.convert(example(), "hs3"), channels=["CR"])
+    assert hf.inspect(pruned).channels == {"SR": 1}
+
+
+def test_saving(tmp_path):
+    workspace = hf.load(example())
+    workspace.save(tmp_path / "a.json.gz")
+    assert json.loads(gzip.decompress((tmp_path / "a.json.gz").read_bytes())) == example()
+    with pytest.raises(hf.InputError, match="cannot be written"):
+        workspace.save(tmp_path / "absent" / "a.json")
+    assert [path.name for path in tmp_path.iterdir()] == ["a.json.gz"]
+
+
+def test_commands_take_patches_beside_the_flags_of_pyhf(command, save):
+    patch = save([{"op": "remove", "path": "/measurements/1"}], "patch.json")
+    patched = hf.load(example()).patch(patch)
+    assert command("digest", save(example()), "--patch", patch, "-p").stdout == (
+        f"sha256:{patched.digest()}\n"
+    )
+    result = command(
+        "rename", "-p", patch, "--measurement", "main", "m", stdin=json.dumps(example())
+    )
+    assert hf.load(json.loads(result.stdout)).measurements == ("m",)
+
+
+@pytest.mark.parametrize("shell", ["bash", "zsh", "fish"])
+def test_completions(command, shell):
+    assert f"_HISTFORGE_COMPLETE={shell}_complete" in command("completions", shell).stdout
