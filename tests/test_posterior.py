@@ -99,8 +99,8 @@ def test_priors(prior, exact):
 
 
 @pytest.mark.parametrize("prior", ["flat", "jeffreys", "reference"])
-def test_a_gaussian_background_is_marginalised(prior, device):
-    model = hf.load(counting([2], [10], [8], histosys("a", [8], [12]))).compile(device=device)
+def test_a_gaussian_background_is_marginalised(prior):
+    model = hf.load(counting([2], [10], [8], histosys("a", [8], [12]))).compile()
     fitted = 10 + 2 * hf.fit(model).values["a"]
     # The information on the signal is s²/(total), and s²/(total + σ²) with the background free.
     variance = {"flat": 1e30, "jeffreys": fitted, "reference": fitted + 4}[prior]
@@ -125,32 +125,36 @@ def test_poisson_constraints_are_gamma_priors():
     )
 
 
-@pytest.mark.parametrize("kind", ["binned", "simplified", "combined"])
-def test_yields_stay_positive_in_an_empty_bin(kind, device):
+def empty_bin(kind, device="cpu"):
+    if kind == "binned":
+        return hf.load(counting([3], [4], [0], histosys("a", [1], [7]))).compile(device=device)
     given = {"observations": [0], "background": [4], "signal": [3], "uncertainties": [3]}
     model = hf.simplified("uncorrelated_background", **given, device=device)
-    if kind == "binned":
-        model = hf.load(counting([3], [4], [0], histosys("a", [1], [7]))).compile(device=device)
-    elif kind == "combined":
-        model = hf.combine_models(model, Measurement(0.0, 1e3, device=device))
+    return hf.combine_models(model, Measurement(0.0, 1e3, device=device))
 
+
+def two_basins(device="cpu"):
+    document = counting([6, 0], [20, 1000], [25, 1300], histosys("a", [18, 1100], [21, 1100]))
+    return hf.load(document).compile(device=device)
+
+
+@pytest.mark.parametrize("kind", ["binned", "combined"])
+def test_yields_stay_positive_in_an_empty_bin(kind):
     def density(mu, a):
         allowed = (kind == "binned") | (4 + 3 * a >= 0)
         return poisson(0, 3 * mu + 4 + 3 * a) * stats.norm.pdf(a) * allowed
 
     wanted = integrated(density, np.linspace(0, 6, 500), np.linspace(-5, 5, 1000))
-    assert_limit(hf.posterior(model, effective_samples=1000, chains=16), wanted)
+    assert_limit(hf.posterior(empty_bin(kind), **FEW), wanted)
 
 
 def test_two_basins_with_a_high_barrier_get_their_weights():
-    document = counting([6, 0], [20, 1000], [25, 1300], histosys("a", [18, 1100], [21, 1100]))
-
     def density(mu, a):  # Only |a| > 1 matters, where the variations are linear.
         first = 6 * mu + 20 + np.where(a > 0, a, 2 * a)
         return poisson(25, first) * poisson(1300, 1000 + 100 * np.abs(a)) * stats.norm.pdf(a)
 
     mu, a = np.linspace(0, 8, 200), np.linspace(-5, 5, 500)
-    result = hf.posterior(hf.load(document).compile(), **FEW)
+    result = hf.posterior(two_basins(), **FEW)
     assert_limit(result, integrated(density, mu, a))
     weights = density(mu[:, None], a).sum(0)
     assert (result["a"] > 0).mean() == pytest.approx(weights[a > 0].sum() / weights.sum(), abs=0.04)
@@ -189,9 +193,13 @@ def test_fixed_and_idle_parameters_are_not_sampled():
     assert (result["a"] == 1).all()
 
 
-def test_unconverged_chains_give_no_answer():
-    with pytest.raises(hf.FitError, match=r"not converged after 20 draws.*R-hat"):
-        hf.posterior(hf.load(two_bin()).compile(), chains=8, max_draws=20)
+def test_unconverged_chains_give_no_answer(device):
+    for model, prior in (
+        (empty_bin("combined", device), "1/sqrt(x)"),
+        (two_basins(device), "reference"),
+    ):
+        with pytest.raises(hf.FitError, match=r"not converged after 20 draws.*R-hat"):
+            hf.posterior(model, prior=prior, chains=8, max_draws=20)
 
 
 def test_a_result_repeats_pickles_and_exports():

@@ -20,6 +20,8 @@ _LARGEST_STEP = 1.3
 _WALL = 8.0
 # A step that is spent on a bounce counts as this share of one that moves.
 _USE_OF_A_BOUNCE = 0.7
+# Per draw, how many show that walls shape the posterior.
+_MANY_BOUNCES = 0.2
 # The share of trajectories with much smaller steps, which lead in and out of narrow funnels.
 _CAREFUL = 0.08
 _WINDOWS, _SETTLED = (6, 8, 12, 16, 24, 32), 1.5
@@ -40,6 +42,7 @@ class Chains:
         self.step = len(self.frame) ** -0.25
         self.duration = math.pi / 2
         self.state = self._start()
+        self._bounces = 0
 
     def warm_up(self) -> None:
         """Tune the step and the frame, until the frame stops changing."""
@@ -120,6 +123,7 @@ class Chains:
                 here = (part[rows] for part in (state.position, velocity, force, step))
                 bounced, new = self._bounce(*here)
                 after[rows[bounced]] = new
+                self._bounces += len(new)
                 useful[rows[bounced]] += _USE_OF_A_BOUNCE
             state, velocity = trial.where(clear, state), after
             force, total = trial_force.where(clear, force), trial_total.where(clear, total)
@@ -171,7 +175,7 @@ class Chains:
         return marks.centre[mark] + offset * marks.unit
 
     def _tune_step(self, length: int) -> list[State]:
-        states = []
+        states, self._bounces = [], 0
         for iteration in range(length):
             miss = float(self._advance()) - _WANTED_ACCEPTANCE
             self.step = min(_LARGEST_STEP, self.step * math.exp(2 * miss / (1 + iteration / 3)))
@@ -189,9 +193,11 @@ class Chains:
         spread, stiffness = (_covariance(x) for x in (whitened, gradient @ self.frame.T))
         lower = torch.linalg.cholesky(stiffness)
         values, vectors = torch.linalg.eigh(lower.T @ spread @ lower)
-        change = torch.linalg.solve_triangular(
-            lower, (vectors * values.abs() ** 0.25).T, upper=False, left=False
-        )
+        width = values.abs() ** 0.25
+        if self._bounces > _MANY_BOUNCES * len(position):
+            # Gradients do not feel a wall. The frame must still be no wider than the positions.
+            width = width.minimum(width.square())
+        change = torch.linalg.solve_triangular(lower, (vectors * width).T, upper=False, left=False)
         self.frame = change @ self.frame
         # Heavy tails and several basins are wider than the frame, and take longer to cross.
         excess = position.std(0) / self.frame.norm(dim=0)
