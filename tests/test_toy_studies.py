@@ -11,7 +11,6 @@ from scipy.stats import norm, poisson
 import histforge as hf
 from histforge.inference.toys.experiment import Experiment
 from histforge.inference.toys.family import Family
-from histforge.scanning.largest_excess import look_elsewhere
 from tests.workspaces import counting, modifier, normsys, sample, signal, two_bin, workspace
 
 
@@ -105,7 +104,7 @@ def test_signals_share_the_auxiliary_data_of_the_background():
     shared = family.sample(points[0].expand(4000, -1), np.random.default_rng(0))
     pulls = []
     for view in family.views:
-        data, priors = view.offset + view.scale * shared[:, view.index], view.model.priors()
+        data, priors = view.offset + view.scale * shared[:, view.places], view.model.priors()
         columns = zip(priors.items(), data.T[1:].numpy(), strict=True)
         pulls.append({name: (x - centre) / width for (name, (centre, width)), x in columns})
     for name, values in pulls[1].items():
@@ -126,7 +125,7 @@ def bump_hunt():
 
 
 def test_upcrossings_follow_rices_formula():
-    result = look_elsewhere(*bump_hunt(), method="upcrossings", toys=1000)
+    result = hf.look_elsewhere(*bump_hunt(), method="upcrossings", toys=1000)
     # The significance is a Gaussian process with the correlation exp(−Δm² / 16).
     rice = 17 / (2 * math.pi * math.sqrt(8)) * math.exp(-0.5 / 2)
     assert result.name == "m11"
@@ -142,7 +141,7 @@ def test_upcrossings_refuse_a_plane():
     background, _ = bump_hunt()
     plane = hf.load_signals(np.eye(24)[:4], values=[[1, 1], [1, 2], [2, 1], [2, 2]])
     with pytest.raises(hf.InputError, match="follow one parameter"):
-        look_elsewhere(background, plane, method="upcrossings")
+        hf.look_elsewhere(background, plane, method="upcrossings")
 
 
 def test_signals_on_other_data_are_refused():
@@ -199,7 +198,7 @@ def test_the_look_elsewhere_command(command, save):
     background = workspace({"SR": ([4, 11], [sample("background", [5, 5])])})
     signals = {"low": {"SR": [3, 0]}, "high": {"SR": [0, 3]}}
     output = command("look-elsewhere", save(background), save(signals, "signals.json"), "--seed", 2)
-    assert json.loads(output.stdout) == look_elsewhere(background, signals, seed=2).to_dict()
+    assert json.loads(output.stdout) == hf.look_elsewhere(background, signals, seed=2).to_dict()
     assert json.loads(output.stdout)["name"] == "high"
 
 

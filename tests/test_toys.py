@@ -152,6 +152,7 @@ def test_an_empty_tail_gives_a_bound():
     exclusion = hf.cls(one_bin(60, 3, 3), toys=1000).to_dict()
     assert exclusion["CLs_obs_is_bound"]
     assert exclusion["CLs_obs"] == pytest.approx(0.003 / exclusion["CLb"], rel=0.01)
+    assert exclusion["CLs_exp"] == pytest.approx([0.003] * 5, rel=0.06)
 
 
 def test_a_deficit_beyond_all_toys_excludes_nothing():

@@ -28,17 +28,21 @@ def compare(name, document, toys, peer_toys, target):
 
     def theirs(count):
         return timed(
-            lambda model: nextstat.hypotest_toys(1.0, model, n_toys=count, return_tail_probs=True),
+            lambda model: nextstat.hypotest_toys(1.0, model, n_toys=count, return_meta=True),
             lambda: nextstat.from_pyhf(json.dumps(document)),
             repeats=1,
         )
 
     seconds, result = timed(ours, lambda: hf.load(document).compile(), repeats=2)
     # The peer runs fewer toys. Its fits to the observed data are counted once, not scaled.
-    (setup, _), (whole, (_, tails)) = theirs(1), theirs(peer_toys)
-    for tail, peer_tail in zip((result.clsb, result.clb), tails, strict=True):
-        error = math.sqrt(tail * (1 - tail) * (1 / toys + 1 / peer_toys))
-        assert abs(tail - peer_tail) <= 4 * error + 1 / peer_toys, (name, tail, peer_tail)
+    (setup, _), (whole, peer) = theirs(1), theirs(peer_toys)
+    assert abs(result.q - peer["q_obs"]) < 1e-3, name
+    # NextStat's toys keep the observed auxiliary data, so its formulae are the check on the tails.
+    if result.q > 0:
+        model = nextstat.from_pyhf(json.dumps(document))
+        _, tails = nextstat.hypotest(1.0, model, return_tail_probs=True)
+        for tail, formula in zip((result.clsb, result.clb), tails, strict=True):
+            assert abs(tail - formula) < 4 * math.sqrt(tail * (1 - tail) / toys) + 0.02 * tail, name
     scaled = setup + (whole - setup) * (toys - 1) / (peer_toys - 1)
     return Comparison(f"CLs from {toys:,} toys, {name}", seconds, "NextStat", scaled, target)
 

@@ -122,14 +122,12 @@ def look_elsewhere(
     workspace: str, signals: tuple[str, ...], names: tuple[str, ...], **options: Any
 ) -> Result:
     """Compute the global significance of the largest excess among SIGNALS."""
-    from histforge.scanning import largest_excess
-
     loaded = hf.load(workspace, basedir=options.pop("basedir"), mass=options.pop("mass"))
     preparation = {key: options.pop(key) for key in ("measurement", "poi", "device", "verify")}
     background = hf.prepare(loaded, patches=options.pop("patch"), **preparation)
     points = hf.load_signals(*signals)
     chosen = points.select(names) if names else points
-    return largest_excess.look_elsewhere(background, chosen, **options)
+    return hf.look_elsewhere(background, chosen, **options)
 
 
 COMMANDS = [feldman_cousins, injection, look_elsewhere]

@@ -16,11 +16,11 @@ from histforge.model import BinnedModel, Model
 
 
 class _View(NamedTuple):
-    """A model's data as `offset + scale × shared[index]`, and which of them it draws itself."""
+    """A model's data as `offset + scale × shared[places]`, and which of them it draws itself."""
 
     model: Model
     point: Tensor
-    index: Tensor
+    places: Tensor
     scale: Tensor
     offset: Tensor
     own: Tensor
@@ -72,7 +72,7 @@ class Family:
         """Return what each model's test gives, shape (toy, model, column)."""
         found = []
         for view, test in zip(self.views, self.tests, strict=True):
-            own = torch.addcmul(view.offset, view.scale, data[:, view.index])
+            own = torch.addcmul(view.offset, view.scale, data[:, view.places])
             found.append(test(Fitter(view.model, fitter.global_search), own)[:, :2])
         return torch.stack(found, 1)
 

@@ -126,7 +126,7 @@ def toy_cls(
     check_choice(statistic, ExclusionStatistic, "a statistic for upper limits")
     experiment, pair, blind, counts = _run(model, mu, toys, runner, statistic, expected, False)
     observed = pair.cls(pair.observed)
-    band = [blind.expected(share) for share in SIGMA_QUANTILES]
+    band = blind.band(SIGMA_QUANTILES)
     with model.running():
         (asymptotic,) = cls_results(experiment.hypothesis)
     shared = {each.name: getattr(asymptotic, each.name) for each in fields(asymptotic)}

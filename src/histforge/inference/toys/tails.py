@@ -149,6 +149,14 @@ class Pair(NamedTuple):
         error = math.hypot(self.null.tail(centre).error / below.value, spread)
         return Probability(found.value, error)
 
+    def band(self, shares: Sequence[float]) -> list[Probability]:
+        """Return ascending quantiles of CLs. A bound on one also bounds those before it."""
+        band, tightest = [], Probability(1.0, 1.0, True)
+        for found in map(self.expected, reversed(shares)):
+            tightest = min(tightest, found) if found.is_bound else tightest
+            band.append(tightest if found.is_bound else found)
+        return band[::-1]
+
 
 def bound_note(probabilities: Sequence[Probability], toys: int) -> tuple[str, ...]:
     """Return the sentence that tells of bounds, if there are any."""
