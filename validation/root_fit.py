@@ -34,6 +34,7 @@ def main(path, question_path, answer_path):
         minimiser.minimize("Minuit2", "Migrad")
         return {name: workspace[name].getVal() for name in points["best"]}, nll.getVal()
 
+    move_to(points["start"])
     values, lowest = minimise()
     # Migrad is a local search. Where it stops higher up, it gets a start beside the global minimum.
     restarted = lowest > move_to(points["best"]) + 1e-4

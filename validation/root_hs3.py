@@ -44,7 +44,7 @@ def ask_root(python, document, points):
         return json.loads(paths[2].read_text())
 
 
-def compare(name, python):
+def compare(name, python, warm):
     """Print one model's line, and return whether ROOT agrees."""
     spec = spec_of(name)
     document = write_hs3({"main": spec})
@@ -62,7 +62,7 @@ def compare(name, python):
             near[each.name] = float(np.clip(values[each.name] + step, each.low, each.high))
     points = {
         label: {written.get(key, key): value for key, value in point.items()}
-        for label, point in (("best", values), ("near", near))
+        for label, point in (("best", values), ("near", near), ("start", near if warm else {}))
     }
     answer = ask_root(python, document, points)
     shifts = {
@@ -84,10 +84,11 @@ def compare(name, python):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--python", required=True, help="The command of a Python that has ROOT.")
+    parser.add_argument("--warm", action="store_true", help="Start ROOT near our fit: quicker.")
     parser.add_argument("names", nargs="*", default=["unusual", *GRIDS, *MEASUREMENTS])
     arguments = parser.parse_args()
     warnings.simplefilter("ignore", hf.HistforgeWarning)
-    agreed = [compare(name, arguments.python) for name in arguments.names]
+    agreed = [compare(name, arguments.python, arguments.warm) for name in arguments.names]
     sys.exit(not all(agreed))
 
 

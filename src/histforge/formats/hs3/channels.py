@@ -60,8 +60,13 @@ class ChannelBuilder:
     """Makes the neutral channels of one analysis, and gathers their `uses`."""
 
     def __init__(
-        self, document: Document, declared: Declarations, conventions: Conventions
+        self,
+        document: Document,
+        declared: Declarations,
+        conventions: Conventions,
+        samples: Sequence[ReadSample],
     ) -> None:
+        self._samples = samples
         self.document, self.declared, self.conventions = document, declared, conventions
         self.uses = Uses()
 
@@ -142,7 +147,8 @@ class ChannelBuilder:
         return tuple(factors), tuple(Formula(own(name), functions.expand(name)) for name in customs)
 
     def _argument(self, name: str) -> str:
-        if name not in self.declared:
+        scalars = (use[0] for read in self._samples for use in (*read.factors, *read.alphas))
+        if name not in self.declared and name not in scalars:
             known = [*self.document.named["functions"], *self.declared.values]
             cause = f"{name!r} is no function, observable or declared parameter"
             raise InputError.of(cause, f"Give it a value or a range. {suggest(name, known)}")

@@ -96,10 +96,10 @@ class ModelWriter:
         if sample.renormalised and sample.morphs:
             raise self._refusal(f"{owner} is renormalised after morphing", "interpolation")
         modifiers = [self._scalar(name, "normfactor") for name in sample.factors]
-        for variations in (sample.scales, sample.morphs):
-            # Readers apply them in order, and the model adds before it multiplies.
-            ordered = sorted(variations, key=lambda each: each.curve.multiplies)
-            modifiers += [self._variation(each, sample, owner) for each in ordered]
+        variations: list[Morph | Scale] = [*sample.scales, *sample.morphs]
+        # Readers apply them in order, and the model adds before it multiplies.
+        variations.sort(key=lambda each: each.curve.multiplies)
+        modifiers += [self._variation(each, sample, owner) for each in variations]
         modifiers += [
             {"name": self._function(formula.expression, formula.name, axes), "type": "custom"}
             for formula in sample.formulas

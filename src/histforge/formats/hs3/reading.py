@@ -158,7 +158,7 @@ class Hs3Reading(Reading):
         read, terms = self._read_likelihood(analysis, seen)
         samples = [sample for channel in read for sample in channel.samples.values()]
         conventions = tell_conventions(tables, samples, declared)
-        builder = ChannelBuilder(tables, declared, conventions)
+        builder = ChannelBuilder(tables, declared, conventions, samples)
         channels = tuple(map(builder.build, read))
         if len({channel.name for channel in channels}) < len(channels):
             cause = "two channels have the same name but for the prefix 'model_'"

@@ -204,8 +204,8 @@ class _SampleReader:
         if kind == "staterror":
             self.read.marks.update(["pyhs3"] if values else [])
             values = values or self.read.entry["data"].get("errors", ())
-        statements = (modifier.get("constraint_type") or modifier.get("constraint") or SILENT,)
-        statements *= bins
+        stated = modifier.get("constraint_type") or modifier.get("constraint") or SILENT
+        statements: tuple[Statement, ...] = (stated,) * bins
         if "constraints" in modifier:
             statements = tuple(name or FREE for name in self._listed(modifier, "constraints", bins))
         elif "constraint_name" in modifier:

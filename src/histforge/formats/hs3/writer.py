@@ -57,7 +57,7 @@ class _DocumentWriter:
         distributions = [entry["name"] for entry in model.channels]
         labels = [each.removeprefix("model_") for each in distributions]
         index = {"index_cat": _numbered("channelCat", number), "labels": labels}
-        index["indices"] = list(range(len(labels)))  # type: ignore[arg-type]
+        index["indices"] = list(range(len(labels)))
         pdf, dataset = _numbered("simPdf", number), self._dataset(spec, number, model, labels)
         self.root["combined_distributions"][pdf] = index | {"distributions": distributions}
         self.root["combined_datasets"][dataset] = index
