@@ -166,6 +166,11 @@ def test_coverage_with_few_events_equals_the_poisson_sum():
     assert point.coverage == pytest.approx(exact, abs=3.5 * point.coverage_error)
 
 
+def test_a_signal_that_makes_a_yield_negative_is_refused():
+    with pytest.raises(hf.InputError, match="a signal of -2 makes a yield negative"):
+        hf.injection_test(compiled([1], [1], [0]), [-2, 1], expected="prefit")
+
+
 def test_a_wrong_background_shows_as_a_bias(command, save):
     fitted, truth = (counting([100], [events], [1e4]) for events in (1e4, 10150))
     output = command("injection", save(fitted), "--truth", save(truth, "truth.json"), "--inject", 1)

@@ -160,6 +160,14 @@ def test_a_deficit_beyond_all_toys_excludes_nothing():
     assert (result.observed, result.is_bound) == (1, True)
 
 
+def test_a_simple_ratio_refuses_data_that_the_background_cannot_give():
+    model = one_bin(2.5, 0, 2)
+    result = hf.cls(model, toys=4000)
+    assert_within_errors(result.observed, result.error, poisson.cdf(2, 2.5))
+    with pytest.raises(hf.FitError, match="cannot rank these data"):
+        hf.cls(model, toys=10, statistic="lep")
+
+
 def test_no_signal_is_never_excluded():
     result = hf.cls(hf.load(two_bin()).compile(), 0.0, toys=100)
     assert (result.observed, *result.expected) == (1,) * 6

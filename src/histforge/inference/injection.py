@@ -16,6 +16,7 @@ from histforge.inference.best_fit import Bounds
 from histforge.inference.fitter import Fitter
 from histforge.inference.hypothesis import Expectation, check_choice, check_strength, free_fits
 from histforge.inference.intervals import ONE_SIGMA, significance_of
+from histforge.inference.profiles import checked_axis
 from histforge.inference.toys.ensemble import Array, Ensemble, ToyRunner, check_count
 from histforge.inference.toys.ratios import BEST, VALUE, ProfileRatio
 from histforge.inference.toys.tails import ToyCounts
@@ -111,7 +112,7 @@ def injection_test(
     """Fit toys that hold a known signal, and return the bias, the pulls and the coverage.
 
     Args:
-        mu: The injected signal strengths.
+        mu: The injected signal strengths. The result has them in ascending order.
         cl: Of the profile intervals whose coverage is measured.
         truth: A model with the same bins and constraints to draw from, in place of the fitted one.
         expected: Whether the toys' nuisance parameters are fitted to the data, or nominal.
@@ -119,11 +120,11 @@ def injection_test(
             where a bound would be a bias in itself.
         running: `workers`, `executor` or `scheduler`, as in `cls`.
     """
-    z, strengths = significance_of(cl), np.asarray(mu, dtype=float).ravel().tolist()
+    z, strengths = significance_of(cl), checked_axis(mu, "the injected signal").tolist()
     check_choice(expected, Expectation, "a kind of expectation")
     check_count(toys)
-    if toys < 2 or not strengths:
-        raise InputError.of("there is nothing to compare", "Give a signal and 2 toys or more")
+    if toys < 2:
+        raise InputError.of("one toy has no spread", "Give 2 or more")
     runner = ToyRunner(seed, global_search, **running)
     truth = model if truth is None else truth
     _check_layout(model, truth)
@@ -191,12 +192,17 @@ def _points(
     fitter = Fitter(model, global_search)
     fits = fitter.fits(start=model.init.expand(len(strengths), -1))
     fits = fits.fixing(model.poi_index, model.tensor(strengths))
-    if expected == "prefit":
-        return fits.start.clamp(fits.low, fits.high), ()
-    minimum = fitter.run(fits)
-    fitter.require(fits, minimum, "the fit at an injected signal", ~minimum.value.isnan())
-    fitter.raise_failure()
-    return minimum.point, fitter.second_minimum()
+    points = fits.start.clamp(fits.low, fits.high)
+    if expected == "postfit":
+        minimum = fitter.run(fits)
+        fitter.require(fits, minimum, "the fit at an injected signal", ~minimum.value.isnan())
+        fitter.raise_failure()
+        points = minimum.point
+    possible = model.half_deviance(points, model.expected_data(points)).isfinite()
+    for mu, fine in zip(strengths, possible.tolist(), strict=True):
+        if not fine:
+            raise InputError.of(f"a signal of {mu:g} makes a yield negative", "Inject another")
+    return points, fitter.second_minimum()
 
 
 def _summary(mu: float, best: Array, pulls: Array, z: float) -> Injected:

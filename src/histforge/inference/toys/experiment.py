@@ -51,10 +51,11 @@ class Experiment:
             else:
                 observed = replace(self.function, tolerance=1e-10)(fitter, model.observed)[:, VALUE]
             self.observed = float(observed[0])
-        if math.isnan(self.observed):
+        # An infinite ratio ties with toys that have any number of events where it arises.
+        if math.isnan(self.observed) or self.observed == -math.inf:
             raise FitError(
-                f"The statistic {statistic!r} is undefined, since neither hypothesis can give "
-                "these data. Use the default statistic."
+                f"The statistic {statistic!r} cannot rank these data, which are impossible "
+                "under one of its hypotheses. Use the default statistic."
             )
 
     def ensembles(self, null: int, alternative: int, stream: int = 0) -> list[Ensemble]:

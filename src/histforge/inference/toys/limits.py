@@ -259,7 +259,9 @@ def _notes(crossings: Sequence[Crossing], precision: float, counts: ToyCounts) -
             f"{counts.total} toys were too few to enclose {which} limit, since hardly any reach "
             "the tail. Allow more with max_toys= or --max-toys."
         )
-    notes = [NO_LIMIT] * any(math.isinf(crossing.mu) for crossing in crossings)
+    notes = []
+    if any(math.isinf(crossing.mu) for crossing in crossings):
+        notes += [NO_LIMIT, "Toys do not search for a limit that the formulae find infinite."]
     worst = max((each.error / each.mu for each in crossings if each.mu < math.inf), default=0.0)
     if worst > precision:
         notes.append(
