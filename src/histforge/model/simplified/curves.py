@@ -10,6 +10,8 @@ from torch import Tensor
 Curve = Callable[[Tensor, Tensor, Tensor, Tensor], tuple[Tensor, Tensor, Tensor]]
 
 _SPEY_FLOOR = 1e-10
+# The distance in t over which the edge of that floor is rounded.
+_EDGE = 1e-5
 # No fit goes this far out in t to reach another branch.
 _FAR = 4.0
 
@@ -30,10 +32,14 @@ def barlow(t: Tensor, p: Tensor, q: Tensor, r: Tensor) -> tuple[Tensor, Tensor, 
 
 def spey(t: Tensor, p: Tensor, q: Tensor, r: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Return p + t √(q + r t), with Spey's floor under the root."""
-    variance = q + r * t
-    width = variance.clamp(min=_SPEY_FLOOR).sqrt()
-    growth = r / (2 * width) * (variance > _SPEY_FLOOR)
-    return p + t * width, width + t * growth, growth * (2 - t * growth / width)
+    # A minimum can sit on the floor's edge, where Newton's method needs a derivative.
+    excess, blur = q + r * t - _SPEY_FLOOR, _EDGE * r.abs() + 1e-30
+    root = (excess * excess + blur * blur).sqrt()
+    above = excess.clamp(min=0) + blur * blur / (2 * (root + excess.abs()))
+    width = (above + _SPEY_FLOOR).sqrt()
+    growth = r * above / (2 * root * width)
+    bend = ((r * blur) ** 2 / (4 * root**3) - growth * growth) / width
+    return p + t * width, width + t * growth, 2 * growth + t * bend
 
 
 def other_branches(curve: str, t: Tensor, q: Tensor, r: Tensor) -> Tensor:

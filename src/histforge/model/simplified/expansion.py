@@ -94,6 +94,10 @@ class SimplifiedExpansion(DenseExpansion):
             fall = fall.minimum(self._rise * (own @ self.model.mixing.T) / self._background_room)
         return fall.nan_to_num(0).amin(1, keepdim=True).clamp(max=-1).reciprocal().neg()
 
+    def hint(self, step: Tensor) -> Tensor:
+        """Tell the next expansion only that it is not the fit's first."""
+        return torch.zeros_like(self.value).unsqueeze(1)
+
     def slack_scale(self) -> Tensor:
         scale = self.model.scale.expand_as(self._signal)
         return torch.cat([scale + self._signal.abs(), scale], 1)[:, : self.model.inequality_count]
@@ -118,7 +122,7 @@ class SimplifiedExpansion(DenseExpansion):
     ) -> tuple[Tensor, Tensor, Tensor]:
         """Return the sum of the bins' terms, and their derivatives. Scarce totals stay ≥ 0."""
         counts, scarce = self._counts, self._counts < SCARCE
-        rough = hint is not None
+        rough = hint is not None and not hint.shape[1]
         terms = expand_poisson(total, counts.masked_fill(scarce, 0.0) if penalty else counts, rough)
         value, slope, weight = terms[:3]
         self._room = _LARGEST_FALL * total
