@@ -55,12 +55,7 @@ class Workspace:
     def digest(self, algorithm: str = "sha256") -> str:
         """Return the hash by which patchsets identify this workspace."""
         if algorithm not in self._digests:
-            known = sorted(name for name in hashlib.algorithms_guaranteed if "shake" not in name)
-            if algorithm not in known:
-                raise InputError.of(f"no digest {algorithm!r}", suggest(algorithm, known))
-            text = json.dumps(self.reading.document, sort_keys=True, ensure_ascii=False)
-            content = text.encode(errors="surrogatepass")
-            self._digests[algorithm] = hashlib.new(algorithm, content).hexdigest()
+            self._digests[algorithm] = digest_of(self.reading.document, algorithm)
         return self._digests[algorithm]
 
     def verify(self, digests: Mapping[str, str], file: str = "") -> None:
@@ -179,6 +174,15 @@ class Workspace:
         ]
         is_pyhf = "measurements" in self.reading.document
         return replace(patch, operations=operations) if is_pyhf else patch
+
+
+def digest_of(document: Any, algorithm: str = "sha256") -> str:
+    """Return the hash of a parsed JSON document, as pyhf computes it."""
+    known = sorted(name for name in hashlib.algorithms_guaranteed if "shake" not in name)
+    if algorithm not in known:
+        raise InputError.of(f"no digest {algorithm!r}", suggest(algorithm, known))
+    text = json.dumps(document, sort_keys=True, ensure_ascii=False)
+    return hashlib.new(algorithm, text.encode(errors="surrogatepass")).hexdigest()
 
 
 def load(

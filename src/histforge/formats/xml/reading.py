@@ -13,8 +13,8 @@ from histforge.formats.xml.elements import Element, parse_xml
 from histforge.formats.xml.files import Files, Folder
 from histforge.formats.xml.terms import Systematics
 from histforge.formats.xml.variables import Variables
-from histforge.formula import Call, Expression
-from histforge.spec import Channel, Gaussian, Parameter, Sample, Spec
+from histforge.renaming import renamed_sample
+from histforge.spec import Channel, Gaussian, Parameter, Spec
 
 
 def read_xml(
@@ -77,7 +77,7 @@ def _read_measurement(element: Element, entries: list[Element], reader: ChannelR
     pois = [name for poi in element.find_all("POI") for name in poi.text.split()]
     return Spec(
         channels=tuple(
-            replace(channel, samples=tuple(_labelled(s, labels) for s in channel.samples))
+            replace(channel, samples=tuple(renamed_sample(s, labels) for s in channel.samples))
             for channel in channels
         ),
         parameters=tuple(
@@ -139,22 +139,3 @@ def _with_expected_data(channel: Channel, element: Element, variables: Variables
         )
     element.warn(f"{channel.name!r} has no <Data>, so the expected counts stand for the observed")
     return replace(channel, observed=tuple(max(sum(r), 0.0) for r in zip(*rates, strict=True)))
-
-
-def _labelled(sample: Sample, labels: Mapping[str, str]) -> Sample:
-    def renamed(expression: Expression) -> Expression:
-        if isinstance(expression, Call):
-            return expression._replace(arguments=tuple(map(renamed, expression.arguments)))
-        return labels[expression] if isinstance(expression, str) else expression
-
-    return replace(
-        sample,
-        morphs=tuple(each._replace(parameter=labels[each.parameter]) for each in sample.morphs),
-        scales=tuple(each._replace(parameter=labels[each.parameter]) for each in sample.scales),
-        factors=tuple(labels[name] for name in sample.factors),
-        formulas=tuple(f._replace(expression=renamed(f.expression)) for f in sample.formulas),
-        bin_factors=tuple(
-            each._replace(parameters=tuple(labels[name] for name in each.parameters))
-            for each in sample.bin_factors
-        ),
-    )

@@ -47,6 +47,7 @@ class _Writer:
         self.roles.check()
         self.starts = {p.name: p.init for p in (*spec.parameters, *first.parameters)}
         self.histograms: dict[str, Histogram] = {}
+        self._names: dict[Histogram, str] = {}
         self.functions: dict[Formula, Element] = {}
         self.channels = [self._channel(channel) for channel in spec.channels]
 
@@ -90,9 +91,12 @@ class _Writer:
         return " ".join(names)
 
     def _histogram(self, stem: str, contents: Sequence[float], errors: Sequence[float] = ()) -> str:
-        name = unused_name([f"hist{plain_name(stem)}"], self.histograms)
-        self.histograms[name] = Histogram(tuple(contents), tuple(errors))
-        return name
+        """Return the name of a histogram. Equal ones, which are common, are written once."""
+        histogram = Histogram(tuple(contents), tuple(errors))
+        if histogram not in self._names:
+            name = unused_name([f"hist{plain_name(stem)}"], self.histograms)
+            self._names[histogram], self.histograms[name] = name, histogram
+        return self._names[histogram]
 
     def _channel(self, channel: Channel) -> Element:
         element = Element("Channel", Name=channel.name)
