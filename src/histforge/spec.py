@@ -147,6 +147,7 @@ class Spec:
     Attributes:
         constraints: The auxiliary measurement of each constrained parameter, by name.
         poi: The parameter of interest. In a background-only model it names no parameter.
+        pois: The candidates, where the file names several and none was chosen.
         groups: Named sets of parameters.
         source: The file to name in messages.
     """
@@ -155,6 +156,7 @@ class Spec:
     parameters: tuple[Parameter, ...]
     constraints: dict[str, Gaussian | Poisson]
     poi: str | None = None
+    pois: tuple[str, ...] = ()
     groups: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     source: str = ""
 
@@ -224,7 +226,10 @@ class Spec:
 
     def poi_problem(self) -> Problem | None:
         """Return why no hypothesis on the parameter of interest can be tested, if so."""
-        if not self.poi:
+        if not self.poi and self.pois:
+            cause = f"the model has several parameters of interest: {', '.join(self.pois)}"
+            remedy = "Choose one with poi= or --poi"
+        elif not self.poi:
             cause, remedy = "the model has no parameter of interest", "Name one with poi= or --poi"
         elif self.poi not in (parameter.name for parameter in self.parameters):
             free = [p.name for p in self.parameters if p.name not in self.constraints]

@@ -140,7 +140,8 @@ class Crossings:
         low = self.low[searches] = position.where(short, self.low[searches])
         high = self.high[searches] = self.high[searches].where(short, position)
         observed = self.is_observed[searches]
-        usable = minimum.value.isfinite().unsqueeze(1)
+        far = gap < -0.5  # A fit far past the crossing may lie in another basin.
+        usable = (minimum.value.isfinite() & ~torch.cat([far, far[observed]])).unsqueeze(1)
         self.fits.start[rows] = minimum.point.where(usable, self.below[rows])
         raised = torch.cat([short, short[observed]]).unsqueeze(1)
         self.below[rows] = minimum.point.where(raised, self.below[rows])

@@ -17,7 +17,7 @@ from histforge.errors import InputError, suggest
 from histforge.formats.text import Source
 from histforge.inference.fit import fit
 from histforge.inference.limits import UpperLimit, asymptotic_limit
-from histforge.model import BinnedModel, compile_specs
+from histforge.model import ChannelModel, compile_specs
 from histforge.result import SIGMA_LABELS, Result, Table, plain
 from histforge.simplified_spec import INPUTS, MAX_BINS, inputs_for
 from histforge.spec import Channel, Sample, Spec
@@ -147,7 +147,7 @@ def simplify(
     )
 
 
-def _choose_controls(model: BinnedModel, given: Sequence[str] | None) -> tuple[str, ...]:
+def _choose_controls(model: ChannelModel, given: Sequence[str] | None) -> tuple[str, ...]:
     column = model.poi_index
     if given is not None:
         given = [given] if isinstance(given, str) else given
@@ -169,7 +169,7 @@ def _choose_controls(model: BinnedModel, given: Sequence[str] | None) -> tuple[s
 
 
 def _draw(
-    model: BinnedModel, controls: tuple[str, ...], bins: list[int], draws: int, seed: int
+    model: ChannelModel, controls: tuple[str, ...], bins: list[int], draws: int, seed: int
 ) -> Tensor:
     """Return parameters of the full model, drawn around a background fit to the control regions."""
     from scipy.stats import qmc  # Slow to import.
@@ -205,7 +205,7 @@ def _draw(
     return centre.where(model.fixed, points.clamp(model.low, model.high))
 
 
-def _yields(model: BinnedModel, points: Tensor, bins: list[int]) -> tuple[Array, Array]:
+def _yields(model: ChannelModel, points: Tensor, bins: list[int]) -> tuple[Array, Array]:
     """Return the background and the signal of each draw, shape (draw, bin)."""
 
     def rates(points: Tensor, mu: float) -> Array:

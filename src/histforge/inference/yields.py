@@ -39,7 +39,7 @@ class ChannelYields(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True, repr=False, eq=False)
-class Yields(Result):
+class YieldTable(Result):
     """Data and prediction by channel, as `result[channel]`.
 
     Attributes:
@@ -106,7 +106,7 @@ def yields(
     *,
     bounds: Bounds | None = None,
     global_search: bool = True,
-) -> Yields:
+) -> YieldTable:
     """Return the yields by channel, sample and bin, with linearly propagated uncertainties.
 
     Args:
@@ -130,7 +130,7 @@ def _prior_covariance(model: Model) -> Tensor:
 
 def _yields(
     model: Model, stage: Expectation, point: Tensor, covariance: Tensor, **remarks: Any
-) -> Yields:
+) -> YieldTable:
     sigma = covariance.diagonal().sqrt()
     step = (_STEP * sigma.minimum(1 + point.abs())).nan_to_num(0)
     slopes = _slopes(model, point, step)
@@ -151,7 +151,9 @@ def _yields(
     specified = model.spec.samples() if hasattr(model, "spec") else ()
     signals = dict.fromkeys(sample.name for sample in specified if model.poi in sample.parameters)
     order = _by_importance(model)
-    return Yields(stage=stage, channels=channels, samples=order, signals=tuple(signals), **remarks)
+    return YieldTable(
+        stage=stage, channels=channels, samples=order, signals=tuple(signals), **remarks
+    )
 
 
 def _by_importance(model: Model) -> tuple[str, ...]:

@@ -2,6 +2,7 @@
 
 from histforge.model.base import Model
 from histforge.model.binned import BinnedModel
+from histforge.model.channels import ChannelModel
 from histforge.model.compile import compile_specs
 
-__all__ = ["BinnedModel", "Model", "compile_specs"]
+__all__ = ["BinnedModel", "ChannelModel", "Model", "compile_specs"]

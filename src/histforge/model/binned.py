@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import math
-from bisect import bisect_right
 from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
@@ -13,9 +12,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from histforge.errors import InputError, Problem
-from histforge.model.base import Model
+from histforge.errors import InputError
 from histforge.model.blocks import BlockBuilder
+from histforge.model.channels import ChannelModel
 from histforge.model.expansion import BinnedExpansion
 from histforge.model.layout import lay_out
 from histforge.model.linear import Linear
@@ -36,14 +35,12 @@ from histforge.spec import Gaussian, Poisson, Spec
 _CHUNK_ENTRIES = {"cpu": 3 * 2**18, "cuda": 2**26}
 # The furthest that an α moves in one step.
 _REACH = 1.5
-FEW_EVENTS = 3.0
 
 
-class BinnedModel(Model):
-    """A compiled Spec. Its data are the counts of all bins, then the auxiliary measurements.
+class BinnedModel(ChannelModel):
+    """A HistFactory likelihood, or any other that is a sum of samples with modifiers.
 
     Attributes:
-        channels: The bins of each channel, as a slice of the data.
         shared: How many parameters come before the local ones, which act on one bin each.
         linear: Whether the bin totals are linear in the parameters.
     """
@@ -61,16 +58,8 @@ class BinnedModel(Model):
         ).reshape(len(specs), -1, 3)
         counts = [[n for channel in spec.channels for n in channel.observed] for spec in specs]
         observed = np.concatenate([np.array(counts, dtype=float), terms[..., 0]], 1)
-        super().__init__(rows[0], observed, specs[0].poi, device, threads)
-        self._set_ranges(rows)
-        self.spec = specs[0]
-        self._poi_problem = self.spec.poi_problem()
-        self._member_names = [tuple(parameter.name for parameter in row) for row in rows]
-        self.bins, self.shared = layout.edges[-1], layout.shared
-        self.channels = {
-            channel.name: slice(*layout.edges[index : index + 2])
-            for index, channel in enumerate(self.spec.channels)
-        }
+        super().__init__(specs[0], rows, observed, device, threads)
+        self.shared = layout.shared
         self.constraints = Constraints(
             poisson=Columns.of(poisson, self.device),
             scale=self.tensor(terms[:, : len(poisson), 1].copy()),
@@ -105,7 +94,6 @@ class BinnedModel(Model):
             block.others is None and all(isinstance(piece, Linear) for piece in block.pieces)
             for block in self.blocks
         )
-        self.groups = dict(self.spec.groups)
         slots = sum(block.slots for block in self.blocks)
         entries = (self.bins + slots * len(self.channels)) * sum(alphas)
         entries += self.bins * (self.shared + 4 * slots) + 4 * len(self.names)
@@ -116,7 +104,6 @@ class BinnedModel(Model):
         return f"<BinnedModel: {sizes}, POI {self.poi!r}, on {self.device}>"
 
     def rates(self, theta: Tensor) -> Tensor:
-        """Return the expected total of every bin, shape (*batch, bin)."""
         flat = self._flat(theta)
         total = torch.stack([Cells(block, flat).total for block in self.blocks]).sum(0)
         return total.view(*theta.shape[:-1], self.bins)
@@ -124,10 +111,6 @@ class BinnedModel(Model):
     def expected_yields(
         self, values: Mapping[str, Any] | Tensor | None = None
     ) -> dict[str, dict[str, NDArray[np.float64]]]:
-        """Return the yields by channel and sample, at the starting values or at those given.
-
-        A tensor of shape (*batch, parameter) gives yields of shape (*batch, bin).
-        """
         theta = values if isinstance(values, Tensor) else self.vector(values)
         rate = Cells(self.blocks[0], self._flat(theta).detach()).rate
         cells = rate.where(rate.abs() > NO_RATE, 0.0).cpu().numpy()
@@ -221,9 +204,6 @@ class BinnedModel(Model):
         priors = zip(centres.tolist(), widths.tolist(), strict=True)
         return dict(zip((self.names[index] for index in columns.tolist()), priors, strict=True))
 
-    def bin_labels(self) -> dict[str, slice]:
-        return self.channels
-
     def select(self, members: Tensor) -> Self:
         if self.members == 1:
             return self
@@ -245,12 +225,6 @@ class BinnedModel(Model):
         _, kind = settings.unique(dim=0, return_inverse=True)
         return order.scatter_reduce(0, kind, order, "amin", include_self=False)[kind]
 
-    def names_of(self, member: int) -> tuple[str, ...]:
-        return self._member_names[member]
-
-    def poi_problem(self) -> Problem | None:
-        return self._poi_problem
-
     def diagnose(self, theta: Tensor, data: Tensor) -> str:
         rates, counts = self.rates(theta)[0], data[0, : self.bins]
         impossible = (rates <= NO_RATE) & (counts > 0)
@@ -263,37 +237,6 @@ class BinnedModel(Model):
         expected = f"negative ({rate:.3g})" if rate < -NO_RATE else "0"
         cause = f"the expected yield is {expected} and the count {counts[index]:g}"
         return f"{self.bin_name(index)}: {cause}"
-
-    def notes(self, theta: Tensor, data: Tensor, signal: Tensor) -> list[tuple[str, ...]]:
-        background = self.rates(theta).clamp(min=0)
-        tested = theta.clone()
-        tested[:, self.poi_index] = signal
-        change = (self.rates(tested) - background).abs()
-        # Each bin's share of the sensitivity. Together the bins that matter must have events.
-        share = change * change / (background + change / 2 + NO_RATE)
-        matters = share >= 0.1 * share.amax(1, keepdim=True)
-        events = (background * matters).sum(1).where(change.amax(1) > 1e3 * NO_RATE, math.inf)
-        return [
-            (
-                f"The bins that drive this result expect only {count:.2g} background events, so "
-                "the asymptotic formulae are doubtful. Check it with toys.",
-            )
-            if count < FEW_EVENTS
-            else ()
-            for count in events.where(events > NO_RATE, 0.0).tolist()
-        ]
-
-    def bin_name(self, index: int) -> str:
-        """Return the channel of a bin and its place there, for messages."""
-        starts = [bins.start for bins in self.channels.values()]
-        channel = bisect_right(starts, index) - 1
-        return f"channel {self.spec.channels[channel].name!r}, bin {index - starts[channel]}"
-
-    def _flat(self, theta: Tensor) -> Tensor:
-        if theta.shape[-1:] != (len(self.names),):
-            cause = f"a tensor of shape {tuple(theta.shape)} does not hold parameter values"
-            raise InputError.of(cause, f"Make its last axis {len(self.names)} long")
-        return theta.reshape(math.prod(theta.shape[:-1]), len(self.names))
 
     def _means(self, theta: Tensor) -> Tensor:
         flat, constraints = self._flat(theta), self.constraints

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import cast
 
 import torch
 
 from histforge.errors import InputError
 from histforge.formats.text import collector_paused
 from histforge.model.binned import BinnedModel
+from histforge.model.channels import ChannelModel
 from histforge.model.simplified.model import SimplifiedModel
 from histforge.simplified_spec import SimplifiedSpec
 from histforge.spec import Spec
@@ -17,7 +17,7 @@ from histforge.spec import Spec
 
 def compile_specs(
     specs: Sequence[Spec], *, device: str | torch.device = "cpu", threads: int = 1
-) -> BinnedModel:
+) -> ChannelModel:
     """Return one model with a member for each Spec. They must have the same `shape_of`.
 
     Sample objects that all Specs share are lowered once; the others get an axis over members.
@@ -25,7 +25,6 @@ def compile_specs(
     if problems := [problem for spec in specs for problem in spec.impossible_bins()]:
         raise InputError(*problems)
     if moments := [spec for spec in specs if isinstance(spec, SimplifiedSpec)]:
-        # It offers the same bins, channels, rates and yields.
-        return cast(BinnedModel, SimplifiedModel(moments, device, threads))
+        return SimplifiedModel(moments, device, threads)
     with collector_paused():
         return BinnedModel(specs, device, threads)

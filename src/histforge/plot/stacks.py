@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
-    from histforge.inference.yields import Yields
+    from histforge.inference.yields import YieldTable
 
 Array = NDArray[np.floating[Any]]
 
@@ -50,7 +50,7 @@ class _Panel(NamedTuple):
 
 
 def yields(
-    result: Yields,
+    result: YieldTable,
     channel: str | None = None,
     ax: Axes | None = None,
     ratio_ax: Axes | None = None,
@@ -93,7 +93,7 @@ def yields(
 
 
 def channels(
-    result: Yields,
+    result: YieldTable,
     names: Sequence[str] | None = None,
     figure: Figure | None = None,
     *,
@@ -130,12 +130,12 @@ def _pair(figure: Figure) -> tuple[Axes, Axes]:
     return upper, lower
 
 
-def _bins(result: Yields, channel: str) -> _Panel:
+def _bins(result: YieldTable, channel: str) -> _Panel:
     data, total, samples = result[channel]
     return _Panel(data, total.bins, total.errors, {name: x.bins for name, x in samples.items()})
 
 
-def _sums(result: Yields) -> _Panel:
+def _sums(result: YieldTable) -> _Panel:
     every = list(result.channels.values())
     samples = {
         name: np.array([c.samples[name].sum if name in c.samples else 0.0 for c in every])
@@ -145,7 +145,7 @@ def _sums(result: Yields) -> _Panel:
     return _Panel(columns[0], columns[1], columns[2], samples)
 
 
-def _layers(result: Yields) -> list[_Layer]:
+def _layers(result: YieldTable) -> list[_Layer]:
     """Return the stack from the bottom up, the same in every channel, with the signal on top."""
     signals = [name for name in result.samples if name in result.signals]
     backgrounds = [name for name in result.samples if name not in signals]

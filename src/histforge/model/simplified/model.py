@@ -5,16 +5,16 @@ from __future__ import annotations
 import copy
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any, Self, cast
+from typing import Any, Self
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from histforge.errors import InputError, Problem
-from histforge.model.base import Model, resolve_device
-from histforge.model.binned import BinnedModel
+from histforge.errors import InputError
+from histforge.model.base import resolve_device
+from histforge.model.channels import ChannelModel
 from histforge.model.simplified.curves import CURVES
 from histforge.model.simplified.expansion import SimplifiedExpansion
 from histforge.model.simplified.signal import lower_signals
@@ -28,7 +28,7 @@ _CHUNK_ENTRIES = {"cpu": 2**18, "cuda": 2**25}
 _LOG_ROOT_TWO_PI = math.log(2 * math.pi) / 2
 
 
-class SimplifiedModel(Model):
+class SimplifiedModel(ChannelModel):
     """Counts whose background is known through its moments. Make one with `simplified`.
 
     The parameters are the signal strength, `theta[i]` for the background, then those of the
@@ -37,28 +37,24 @@ class SimplifiedModel(Model):
     measurement for each nuisance parameter.
 
     Attributes:
-        channels: The bins of the one channel, as a slice of the data.
         scale: By bin, the yield against which a negative total counts as rounding.
     """
+
+    spec: SimplifiedSpec
 
     def __init__(
         self, specs: Sequence[SimplifiedSpec], device: str | torch.device, threads: int
     ) -> None:
-        self.spec, background = specs[0], specs[0].background
+        background = specs[0].background
         self.signal, signal_names = lower_signals(specs, resolve_device(device))
         widest = max(map(len, signal_names))
         rows = [_parameters(*pair, widest) for pair in zip(specs, signal_names, strict=True)]
-        self.bins = len(background.yields)
         self._sizes = [len(rows[0]) - len(background.parameters) - widest]
         self._sizes += [len(background.parameters), widest]
         auxiliary = (0.0,) * sum(self._sizes[1:])
         observed = [spec.channels[0].observed + auxiliary for spec in specs]
-        super().__init__(rows[0], observed, self.spec.poi, device, threads)
-        self._set_ranges(rows)
-        self._member_names = [tuple(parameter.name for parameter in row) for row in rows]
-        self._poi_problem = self.spec.poi_problem()
+        super().__init__(specs[0], rows, observed, device, threads)
         self.kind, self.asimov_is_best_fit = background.kind, background.moves_auxiliary
-        self.channels = {self.spec.channels[0].name: slice(0, self.bins)}
 
         self.curve, self.mixing = CURVES[background.curve], self.tensor(background.mixing)
         self.coefficients = self.tensor(background.coefficients).unbind()
@@ -86,17 +82,12 @@ class SimplifiedModel(Model):
         return data.split_with_sizes([self.bins, sum(self._sizes[1:])], -1)
 
     def rates(self, theta: Tensor) -> Tensor:
-        """Return the expected total of every bin, shape (*batch, bin)."""
         background, signal = self._yields(theta)
         return background + signal
 
     def expected_yields(
         self, values: Mapping[str, Any] | Tensor | None = None
     ) -> dict[str, dict[str, NDArray[np.float64]]]:
-        """Return the yields by channel and sample, at the starting values or at those given.
-
-        A tensor of shape (*batch, parameter) gives yields of shape (*batch, bin).
-        """
         theta = values if isinstance(values, Tensor) else self.vector(values)
         parts = [part.cpu().numpy() for part in self._yields(theta.detach())]
         (channel,) = self.spec.channels
@@ -126,7 +117,7 @@ class SimplifiedModel(Model):
         if self.whitening is None:
             # A fit that presses a total against zero leaves it within rounding of zero.
             slack = self.scale * self.mixing.any(1) + signal.abs()
-            pressed = (rates < (1e-6 * slack).clamp(NO_RATE, 1e-2)) & (rates > -1e-6 * slack - 1e-9)
+            pressed = (rates < (1e-6 * slack).clamp(NO_RATE, 1e-2)) & (rates > -1e-3 * slack - 1e-4)
             rates = rates.masked_fill(pressed, 0.0)
         nuisances = theta[..., self._sizes[0] :]
         return torch.cat([rates, nuisances if self.asimov_is_best_fit else 0 * nuisances], -1)
@@ -179,25 +170,14 @@ class SimplifiedModel(Model):
         view.signal = self.signal.select(members)
         return view
 
-    def names_of(self, member: int) -> tuple[str, ...]:
-        return self._member_names[member]
-
-    def poi_problem(self) -> Problem | None:
-        return self._poi_problem
-
     def priors(self) -> dict[str, tuple[float, float]]:
         centres = self.split_data(self.observed[0])[1].tolist()
         pairs = zip(self.names[self._sizes[0] :], centres, strict=True)
         return {name: (centre, 1.0) for name, centre in pairs if name}
 
-    def bin_labels(self) -> dict[str, slice]:
-        return self.channels
-
     def notes(self, theta: Tensor, data: Tensor, signal: Tensor) -> list[tuple[str, ...]]:
-        if self.whitening is not None:
-            return super().notes(theta, data, signal)
-        # The caveat on scarce events needs only `rates`.
-        return BinnedModel.notes(cast(BinnedModel, self), theta, data, signal)
+        is_poisson = self.whitening is None
+        return super().notes(theta, data, signal) if is_poisson else [()] * len(theta)
 
     def diagnose(self, theta: Tensor, data: Tensor) -> str:
         rates, counts = self.rates(theta)[0], data[0, : self.bins]
@@ -209,11 +189,8 @@ class SimplifiedModel(Model):
 
     def _yields(self, theta: Tensor) -> tuple[Tensor, Tensor]:
         """Return the background and the signal, each of shape (*batch, bin)."""
-        if theta.shape[-1:] != (len(self.names),):
-            cause = f"a tensor of shape {tuple(theta.shape)} does not hold parameter values"
-            raise InputError.of(cause, f"Make its last axis {len(self.names)} long")
         batch = theta.shape[:-1]
-        mu, own, of_signal = self.split_parameters(theta.reshape(math.prod(batch), len(self.names)))
+        mu, own, of_signal = self.split_parameters(self._flat(theta))
         background = self.curve(own @ self.mixing.T, *self.coefficients)[0]
         signal = mu.sum(1, keepdim=True) * self.signal.at(of_signal)[0]
         return background.view(*batch, self.bins), signal.view(*batch, self.bins)
