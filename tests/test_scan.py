@@ -13,7 +13,6 @@ import pytest
 from numpy.testing import assert_allclose
 
 import histforge as hf
-from histforge.scanning.contours import contours
 from tests.scanned import EXAMPLES, YIELDS, assert_same, background, numbers, patch, patchset
 from tests.workspaces import modifier, normsys, two_bin
 
@@ -28,10 +27,6 @@ VARIED = {
 }
 
 
-def named(patches):
-    return [hf.Patch(name=name, operations=operations) for name, operations in patches.items()]
-
-
 @pytest.fixture(scope="module")
 def grid():
     return hf.scan(EXAMPLES / "background.json", EXAMPLES / "patchset.json", limits=True, workers=1)
@@ -39,7 +34,7 @@ def grid():
 
 def test_points_with_other_channels_and_parameters_match_single_calls(device):
     workspace = hf.load(background())
-    result = hf.scan(workspace, named(VARIED), limits=True, device=device)
+    result = hf.scan(workspace, VARIED, limits=True, device=device)
     assert [row.name for row in result] == list(VARIED)
     for row in result:
         model = workspace.patch(VARIED[row.name]).compile(device=device)
@@ -105,7 +100,7 @@ def test_a_wrong_digest_stops_the_scan_unless_waived():
 
 def test_dropping_a_channel_equals_removing_it_by_a_patch():
     removal = [{"op": "remove", "path": "/channels/0"}]
-    wanted = hf.scan(background(), named({n: patch(y) + removal for n, y in YIELDS.items()}))
+    wanted = hf.scan(background(), {n: patch(y) + removal for n, y in YIELDS.items()})
     for signals in (YIELDS, patchset(background())):
         assert_same(hf.scan(background(), signals, drop=["CR"]), wanted)
         assert_same(hf.scan(background(), signals, patches=[removal]), wanted)
@@ -145,7 +140,7 @@ def test_names_stay_text():
 
 
 def test_a_limit_that_does_not_exist_survives_saving(tmp_path):
-    points = named({"hidden": patch(YIELDS["m400_0"], normsys("off", 0.0, 2.0))})
+    points = {"hidden": patch(YIELDS["m400_0"], normsys("off", 0.0, 2.0))}
     result = hf.scan(background(), points, limits=True, output=tmp_path / "out.json")
     assert result[0].ok and result[0]["limit_obs"] is None
     assert hf.load_scan(tmp_path / "out.json")[0].limit.observed == math.inf
@@ -252,7 +247,7 @@ def test_contours_lie_where_the_limit_is_one():
     masses = [(x, y) for x in range(11) for y in range(5)]
     yields = np.array([[1.0, 1.0]]) * np.exp([[4 - 0.3 * x - 0.1 * y] for x, y in masses])
     signals = hf.load_signals({"SR": yields}, values=masses, labels=["a", "b"])
-    lines = contours(hf.scan(prepared, signals, workers=1), "a", "b").lines
+    lines = hf.contours(hf.scan(prepared, signals, workers=1), "a", "b").lines
     wanted = {"observed": limit.observed, "expected": limit.expected[2], "plus1": limit.expected[3]}
     for curve, strength in wanted.items():
         ((x, y),) = (np.array(piece).T for piece in lines[curve])

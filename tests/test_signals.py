@@ -10,7 +10,7 @@ import torch
 from numpy.testing import assert_allclose
 
 import histforge as hf
-from histforge.scanning.yields import Yields
+from histforge import Yields
 from tests.scanned import YIELDS, assert_same, background, patch, patchset
 from tests.workspaces import counting, modifier, normsys, two_bin
 
@@ -50,6 +50,7 @@ def test_every_form_of_yields_equals_the_patches(signals):
         "\ufeff" + CSV.replace("\n", "\r\n"),
         "sep=;\n" + CSV.replace(",", ";").replace(".", ","),
         CSV.replace(",", "\t"),
+        CSV.replace("\n", ",checked\n").replace("checked", "Remarks", 1),
         "My signals, 2027,,,\n\n" + CSV.replace("\n", ",,\n,,,,\n").replace("name", " Name "),
         CSV.replace("3.5", '"3,5"').replace("0.5", '"0,5"').replace("2.5", '"2,5"'),
         pd.read_csv(io.StringIO(CSV)).to_csv(),
@@ -78,12 +79,31 @@ def test_csv_is_read_as_spreadsheets_save_it(text):
         (CSV.replace("c,", "a,"), "'a' appears 2 times"),
         ("name,channel,yield\na,CR,1\na,CR,2\n", "repeats a bin"),
         ("1,2,3\n", "header"),
+        ("name,SR[0],SR[1],m1\na,1,2,300\n", "before the bins"),
+        ('{"a": {"CR": 1}, "a": {"CR": 2}}', "'a' appears twice"),
         (json.dumps(background()), "not a signal"),
     ],
 )
 def test_a_doubtful_table_is_refused_with_its_cause(text, cause):
     with pytest.raises(hf.InputError, match=cause):
         read(text)
+
+
+def test_a_row_of_totals_is_no_signal():
+    with pytest.warns(hf.HistforgeWarning, match="line 5 is a total"):
+        assert read(CSV + "Total,1100,2.5,15.5,9.5\n").names == ("a", "b", "c")
+
+
+def test_yields_work_on_a_simplified_likelihood():
+    inputs = {
+        "observations": [36, 33],
+        "background": [50, 48],
+        "covariance": [[144, 13], [13, 256]],
+    }
+    wanted = hf.cls(hf.simplified("correlated_background", signal=[12, 15], **inputs)).observed
+    document = {"kind": "correlated_background", **inputs}
+    assert hf.scan(document, [[12, 15], [1, 2]])[0].cls.observed == pytest.approx(wanted)
+    assert hf.prepare(document).cls([12, 15]).observed == pytest.approx(wanted)
 
 
 def test_wrong_yields_are_a_status_and_a_wrong_array_is_an_error():

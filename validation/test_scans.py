@@ -8,7 +8,6 @@ import pytest
 from numpy.testing import assert_allclose
 
 import histforge as hf
-from histforge.scanning.contours import contours
 from validation.reference import GRIDS, assert_matches, read
 
 pytestmark = pytest.mark.filterwarnings("default:.*is ignored:histforge.errors.HistforgeWarning")
@@ -54,7 +53,7 @@ def test_every_listed_limit_matches_its_reference(data, command, grid):
 
 def test_1lbb_excludes_charginos_up_to_740_gev(data):
     """ATLAS's result for a massless neutralino, from the folder as HEPData's archive unpacks."""
-    lines = contours(hf.scan(data / "pyhf" / "1Lbb"), "m1", "m2").lines
+    lines = hf.contours(hf.scan(data / "pyhf" / "1Lbb"), "m1", "m2").lines
     chargino, neutralino = np.concatenate(lines["observed"]).T
     assert chargino[neutralino < 1].max() == pytest.approx(740, abs=15)
 

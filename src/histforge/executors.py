@@ -17,7 +17,7 @@ from collections import Counter
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent import futures
 from contextlib import contextmanager, suppress
-from functools import cached_property, lru_cache, partial
+from functools import cached_property, lru_cache
 from itertools import chain, islice
 from multiprocessing.connection import Connection, wait
 from typing import Any, TypeVar
@@ -76,8 +76,10 @@ def run_tasks(
         yield from _on_dask(function, numbered, scheduler)
     elif executor is not None:
         room = 2 * workers if workers else max(2 * count, _LEAST_IN_FLIGHT_ELSEWHERE)
-        submit = partial(executor.submit, _Parcel(function))
-        lost = yield from _on_executor(submit, numbered, lambda: room)
+        parcel = _Parcel(function)
+        lost = yield from _on_executor(
+            lambda task: executor.submit(parcel, task), numbered, lambda: room
+        )
         if lost:
             message = "The executor lost a worker and stopped, so the rest runs on this machine."
             warnings.warn(message, HistforgeWarning, stacklevel=2)

@@ -38,7 +38,7 @@ def _plane_options(command: Command) -> Command:
         ("--y-axis", {"default": "1", "help": "The label or position of the plot's y."}),
         ("--x-axis", {"default": "0", "help": "The label or position of the plot's x."}),
     ):
-        command = click.option(flag, **settings)(command)  # type: ignore[arg-type]
+        command = click.option(flag, **settings)(command)
     return command
 
 
@@ -125,10 +125,8 @@ def scan(
 @_plane_options
 def exclusion(scan_file: str, cl: float, **_: Any) -> Result:
     """Find the exclusion contours of a scan's JSON, and draw them with --plot."""
-    from histforge.scanning.contours import contours
-
     result = click.get_current_context().obj = hf.load_scan(scan_file)
-    return contours(result, cl=cl, **_plane())
+    return hf.contours(result, cl=cl, **_plane())
 
 
 @click.command()

@@ -44,7 +44,7 @@ def exclusion(
 
     def line(curve: str, text: str | None, colour: str, style: str, width: float) -> None:
         if margins[curve].min() < 0 < margins[curve].max():
-            look = {"colors": colour, "linestyles": style, "linewidths": width}
+            look: dict[str, Any] = {"colors": colour, "linestyles": style, "linewidths": width}
             ax.contour(*plane.mesh, margins[curve], [0], **look)
         ax.plot([], [], color=colour, linestyle=style, linewidth=width, label=text)
 
@@ -70,6 +70,7 @@ def exclusion(
 
 def _draw_points(ax: Axes, plane: Plane, cl: float) -> None:
     excluded = np.array([bool(row.cls and row.cls.observed < 1 - cl) for row in plane.rows])
+    look: Any
     for points, text, look in (
         (plane.points[excluded], "Excluded point", {"marker": "o", "color": _OBSERVED}),
         (plane.points[~excluded], "Allowed point", {"marker": "o", "color": GREY, "mfc": "none"}),
@@ -90,6 +91,8 @@ def _limits(plane: Plane) -> tuple[list[float], str]:
 
 def _draw_limits(ax: Axes, plane: Plane, limits: list[float], name: str) -> None:
     surface = 10 ** plane.surface(np.log10(limits))
-    mesh = ax.pcolormesh(*plane.mesh, surface, norm="log", cmap="YlGnBu_r", rasterized=True)
+    mesh = ax.pcolormesh(
+        *plane.mesh, surface, norm="log", cmap="YlGnBu", alpha=0.6, rasterized=True
+    )
     mesh.set_zorder(0)
     ax.figure.colorbar(mesh, ax=ax, label=f"Observed limit on {label(name)}")

@@ -65,9 +65,9 @@ def compute_rows(background: Background, settings: Settings, points: Sequence[Po
                 rows[index] = _failure(error)
             else:
                 groups.setdefault(shape_of(spec), {})[index] = spec
-        for group in groups.values():
-            fitted = _fit(list(group.values()), background.device, settings)
-            rows.update(zip(group, fitted, strict=True))
+    for group in groups.values():
+        fitted = _fit(list(group.values()), background.device, settings)
+        rows.update(zip(group, fitted, strict=True))
     return [
         replace(rows[i], name=point.name, values=point.values) for i, point in enumerate(points)
     ]

@@ -10,8 +10,6 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy.interpolate import LinearNDInterpolator
-from scipy.spatial import QhullError
 from scipy.special import ndtri_exp
 
 from histforge.errors import HistforgeWarning, InputError, suggest
@@ -26,6 +24,8 @@ Axis = str | int | Callable[..., float]
 
 CURVES = ("observed", "minus2", "minus1", "expected", "plus1", "plus2")
 _CELLS = 400
+# The radius of the circle inside a triangle, over that of the circle around it.
+_SLIVER = 0.02
 
 
 class Plane:
@@ -53,14 +53,15 @@ class Plane:
             message = f"{len(self.failed)} failed points are left out of the contours."
             warnings.warn(message, HistforgeWarning, stacklevel=3)
         self.mesh = np.linspace(self.points.min(0), self.points.max(0), _CELLS).T
+        self._triangles = self._triangulate()
 
     def surface(self, values: Any) -> Any:
-        """Return values at the points, interpolated linearly, shape (y, x, ...); masked outside."""
-        try:
-            function = LinearNDInterpolator(self.points, values, rescale=True)
-        except QhullError:
-            raise self._no_plane() from None
-        return np.ma.masked_invalid(function(*np.meshgrid(*self.mesh)))
+        """Return values at the points, interpolated linearly, shape (y, x); masked outside."""
+        function = require("matplotlib.tri", "plot").LinearTriInterpolator(self._triangles, values)
+        # Just inside, so that rounding masks no cell on the edge of the grid.
+        unit = np.linspace(1e-9, 1 - 1e-9, _CELLS)
+        with np.errstate(invalid="ignore"):
+            return np.ma.masked_invalid(function(*np.meshgrid(unit, unit)))
 
     def margins(self, cl: float) -> dict[str, Any]:
         """Return, for each of `CURVES`, a surface that is positive where CLs < 1 − cl.
@@ -72,8 +73,22 @@ class Plane:
         tests = [row.cls for row in self.rows if row.cls]
         logs = np.array([(test.log_observed, *test.log_expected) for test in tests])
         z, threshold = (-ndtri_exp(each - math.log(2)) for each in (logs, math.log(1 - cl)))
-        surfaces = self.surface(np.log(z.clip(1e-2, 1e2) / threshold))
-        return {name: surfaces[..., index] for index, name in enumerate(CURVES)}
+        surfaces = map(self.surface, np.log(z.clip(1e-2, 1e2) / threshold).T)
+        return dict(zip(CURVES, surfaces, strict=True))
+
+    def _triangulate(self) -> Any:
+        """Return triangles between the points, which are scaled to the unit square."""
+        tri = require("matplotlib.tri", "plot")
+        scaled = (self.points - self.points.min(0)) / np.ptp(self.points, axis=0)
+        try:
+            triangles = tri.Triangulation(*scaled.T)
+        except (RuntimeError, ValueError):
+            raise self._no_plane() from None
+        # Slivers along a ragged edge would join points that are far apart.
+        slivers = tri.TriAnalyzer(triangles).get_flat_tri_mask(_SLIVER)
+        if len(np.unique(triangles.triangles[~slivers])) == len(scaled):
+            triangles.set_mask(slivers)
+        return triangles
 
     def _position(self, key: str | int) -> int:
         labels = self.scan.value_labels

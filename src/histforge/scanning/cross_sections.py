@@ -67,7 +67,7 @@ class CrossSections:
 
     def _checked(self, value: Any, key: object) -> float:
         if isinstance(value, bool) or not (
-            isinstance(value, numbers.Real) and 0 < value < math.inf
+            isinstance(value, numbers.Real) and 0 < float(value) < math.inf
         ):
             cause = f"the cross section of {key!r} is {str(value)[:40]}"
             raise InputError.of(cause, "Give a number above 0", file=self.file)

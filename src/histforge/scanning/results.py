@@ -5,11 +5,11 @@ from __future__ import annotations
 import json
 import os
 import tempfile
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, SupportsIndex
 
 from histforge.errors import InputError, suggest
 from histforge.extras import require
@@ -79,8 +79,8 @@ class Scan(Result):
     def __iter__(self) -> Iterator[Row]:
         return iter(self.rows)
 
-    def __getitem__(self, key: str | int | Sequence[float | str]) -> Row:
-        if isinstance(key, int):
+    def __getitem__(self, key: Any) -> Row:
+        if isinstance(key, SupportsIndex) and not isinstance(key, Sized):
             return self.rows[key]
         if (row := self._index.get(key if isinstance(key, str) else tuple(key))) is None:
             raise InputError.of(f"no point {key!r}", suggest(str(key), (r.name for r in self.rows)))

@@ -72,7 +72,9 @@ class Runner:
         return rows
 
     def _recall(self, region: str, job: str, point: Point) -> Row | None:
-        return self.store and self.store.recall(region, point.name, fingerprint(job, point))
+        return (
+            self.store.recall(region, point.name, fingerprint(job, point)) if self.store else None
+        )
 
     def _workers(self, background: Background) -> int | None:
         if self.executor or self.scheduler:

@@ -13,15 +13,15 @@ from pathlib import Path
 from typing import Any
 
 from histforge.errors import HistforgeWarning, InputError, suggest
-from histforge.formats.text import name_of, parse_json, read_bytes
+from histforge.formats.text import name_of, read_bytes, read_json
 from histforge.scanning import signal_tables as tables
 from histforge.scanning.table import BoundGrid, Grid
 from histforge.scanning.yields import Yields, bins_of
-from histforge.workspace import Patch, PatchSet, Workspace, load
+from histforge.workspace import Patch, PatchSet, Workspace, load, load_patch
 from histforge.workspace.archive import Region, is_archive, open_archive
 from histforge.workspace.packed import is_litter
 from histforge.workspace.patch import patch_from_document
-from histforge.workspace.patch_files import PatchFile, identify, is_json_name, kind_of
+from histforge.workspace.patch_files import PatchFile, identify, is_json_name, kind_of, values_in
 
 Point = Patch | PatchFile | Yields
 Part = Sequence[Point] | Grid | BoundGrid
@@ -114,8 +114,8 @@ def load_signals(
     """Read signal points from one or more sources.
 
     A source is a patchset, a patch file or a folder of them; a JSON or CSV table of yields; a
-    dict {point: {channel: yields}} or {channel: yields}; a DataFrame; or an array or tensor with
-    a row per point and a column per bin.
+    dict {point: patch}, {point: {channel: yields}} or {channel: yields}; a DataFrame; or an array
+    or tensor with a row per point and a column per bin.
 
     Args:
         channels: For an array, the channels that its columns fill; by default all, in order.
@@ -185,7 +185,9 @@ def _from_file(source: Any) -> Signals:
     if kind == "patch":  # A file is read again in its turn, so that thousands need no memory.
         kept = None if os.path.isfile(file) else content
         return Signals(parts=((PatchFile(file=file or "signal", content=kept),),))
-    return _from_document(document or parse_json(content, file), file)
+    if kind == "other":
+        tables.refuse_repeated_keys(content, file)
+    return _from_document(document, file)
 
 
 def _from_document(document: Any, file: str) -> Signals:
@@ -194,7 +196,14 @@ def _from_document(document: Any, file: str) -> Signals:
         remedy = "Give the workspace first, then the signals"
         raise InputError.of("this is a workspace, not a signal", remedy, file=file)
     if kind != "other":
+        document = document if file else read_json(document)[0]  # A private, plain copy.
         return _load((PatchSet if kind == "patchset" else patch_from_document)(document, file))
+    if document and all(isinstance(each, Patch) or _is_patch(each) for each in document.values()):
+        patches = {str(name): load_patch(each) for name, each in document.items()}
+        named = [
+            replace(p, name=name, values=p.values or values_in(name)) for name, p in patches.items()
+        ]
+        return Signals(parts=(named,))
     if document and not tables.is_by_point(document):
         return Signals(parts=(tables.from_arrays(document, None, file),))
     points, cross_sections = tables.from_points(document, file)

@@ -5,14 +5,15 @@ from __future__ import annotations
 import csv
 import io
 import re
+import warnings
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
 
-from histforge.errors import InputError
+from histforge.errors import HistforgeWarning, InputError
 
 _DELIMITERS = ",;\t"
 _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?|[+-]?(nan|inf)", re.I | re.A)
 _MAYBE_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2},\d{3}")
+_REMARKS = ("comment", "comments", "note", "notes", "remark", "remarks")
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n")
 
 
@@ -36,9 +37,7 @@ class Sheet:
         except UnicodeDecodeError as error:
             cause = f"byte {error.start} is not UTF-8 text"
             raise InputError.of(cause, "Save the table as CSV UTF-8", file=file) from None
-        found = [
-            (*header, each) for each in _DELIMITERS if (header := _find(text, each, is_header))
-        ]
+        found = list(filter(None, (_find(text, each, is_header) for each in _DELIMITERS)))
         if not found:
             cause = "this is neither JSON nor a table with a header" if text.strip() else "is empty"
             raise InputError.of(cause, f"Start the table with a line like {example}", file=file)
@@ -79,16 +78,22 @@ class Sheet:
 
     def _keep_filled(self, header: list[str], rows: list[tuple[int, list[str]]]) -> None:
         named = [index for index, heading in enumerate(header) if heading]
-        self.header = [header[index] for index in named]
+        used = [index for index in named if header[index].lower() not in _REMARKS]
+        self.header = [header[index] for index in used]
         self.rows = []
         for line, row in rows:
-            cells = [row[index] if index < len(row) else "" for index in named]
+            cells = row + [""] * (len(header) - len(row))
             # pandas writes its index under an empty heading.
-            if sum(map(bool, cells)) < sum(map(bool, row[0 if header[0] else 1 :])):
+            if sum(bool(cells[index]) for index in named) < sum(
+                map(bool, row[0 if header[0] else 1 :])
+            ):
                 remedy = "Head every column, and put quotes around cells that hold the separator"
                 cause = "a cell has no heading"
                 raise InputError.of(cause, remedy, file=self.file, pointer=f"line {line}")
-            self.rows.append((line, cells))
+            self.rows.append((line, [cells[index] for index in used]))
+        if len(self.rows) > 1 and self.rows[-1][1][0].lower() in ("total", "sum"):
+            message = f"{self.file}: line {self.rows.pop()[0]} is a total, and is left out."
+            warnings.warn(message, HistforgeWarning, stacklevel=2)
         if not self.rows:
             raise InputError.of("the table has no rows", "Add a row per point", file=self.file)
 
@@ -113,12 +118,14 @@ def _records(text: str, delimiter: str) -> Iterable[tuple[int, list[str]]]:
             yield reader.line_num, cells
 
 
-def _find(text: str, delimiter: str, is_header: Callable[[list[str]], bool]) -> Any:
-    """Return the line and the cells of the header among the first rows."""
+def _find(
+    text: str, delimiter: str, is_header: Callable[[list[str]], bool]
+) -> tuple[int, list[str], str] | None:
+    """Return the line, the cells and the delimiter of a header among the first rows."""
     try:
         for _, (line, cells) in zip(range(20), _records(text, delimiter), strict=False):
             if is_header(cells):
-                return line, cells
+                return line, cells, delimiter
     except csv.Error:
         pass
     return None

@@ -158,8 +158,10 @@ class BoundGrid:
             lowered = [name.lower() for name in (*self.bins, NORM, CROSS_SECTION)]
             near = difflib.get_close_matches(channel.lower(), lowered, cutoff=0.66)
             if bin_ or is_error or near or self.columns[0]:
-                cause = f"the column {heading!r} names no channel, and is no coordinate before them"
-                raise self.grid.error(cause, suggest(channel, [*self.bins, NORM, CROSS_SECTION]))
+                remedy = suggest(channel, [*self.bins, NORM, CROSS_SECTION])
+                if not (bin_ or is_error or near):
+                    remedy = f"Put a mass or another value before the bins. {remedy}"
+                raise self.grid.error(f"the column {heading!r} names no channel", remedy)
             return self._claim(self.coordinates, heading, index, heading)
         count = self.bins[channel]
         if (bin_ is None and count > 1) or int(bin_ or 0) >= count:

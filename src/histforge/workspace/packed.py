@@ -27,7 +27,7 @@ _DAMAGE = (
     zlib.error,
 )
 
-_Entry = tuple[str, int, Callable[[], IO[bytes] | None]]
+_Entry = tuple[str, int, Callable[[], IO[Any] | None]]
 
 
 def is_packed(path: str | os.PathLike[str]) -> bool:
