@@ -1,4 +1,4 @@
-"""Samples that go negative, written so that ROOT's floor at 0 leaves them alone.
+"""Samples that can go negative, written so that ROOT's floor at 0 leaves them alone.
 
 Such a sample is raised by a whole number of events, and a second sample with the same factors
 takes them away again. The sum is right for every reader, and ours merges the two.
@@ -21,16 +21,15 @@ NO_ERROR = 1e-30
 
 
 def offset_for(sample: Sample) -> list[float]:
-    """Return what to add to the bins in which a template is negative; nothing if none is."""
+    """Return what to add to the bins that are within one σ of 0; nothing if none is."""
     if sample.floor is not None or any(morph.curve.multiplies for morph in sample.morphs):
         return []
-    templates = (side for morph in sample.morphs for side in (morph.low, morph.high))
-    offset = [
-        float(math.ceil(_REACH * math.hypot(*(each - nominal for each in varied)) - nominal))
-        if varied and min(nominal, *varied) < 0
-        else 0.0
-        for nominal, *varied in zip(sample.nominal, *templates, strict=True)
-    ]
+    offset = []
+    for index, nominal in enumerate(sample.nominal):
+        sides = ((morph.low[index], morph.high[index]) for morph in sample.morphs)
+        spread = math.hypot(*(max(abs(low - nominal), abs(high - nominal)) for low, high in sides))
+        is_near = sample.morphs and spread > nominal
+        offset.append(float(math.ceil(_REACH * spread - nominal)) if is_near else 0.0)
     return offset if any(offset) else []
 
 
