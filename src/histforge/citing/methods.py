@@ -18,7 +18,7 @@ _TOYS, _WILKS = "ATLAS:2011tau", "Wilks:1938dza"
 # By the name of a result's class, what it cites, and what it cites instead if it used toys.
 _METHODS: dict[str, tuple[tuple[str, ...], tuple[str, ...]]] = {
     **dict.fromkeys(
-        ("CLs", "UpperLimit", "CLsCurve", "Scan", "Simplification"),
+        ("CLs", "UpperLimit", "CLsCurve", "Scan", "Contours", "LimitGradient", "Simplification"),
         ((*_CLS, _ASYMPTOTIC), (*_CLS, _TOYS)),
     ),
     "Discovery": ((_ASYMPTOTIC,), (_TOYS,)),

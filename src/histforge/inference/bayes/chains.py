@@ -65,8 +65,8 @@ class Chains:
         """Scatter the chains, and pull in those that land where no draw would."""
         marks = self.landmarks
         chance = (-marks.height / 2).softmax(0).cpu().numpy()
-        mark = self._generator.choice(len(chance), self.count, p=chance)
-        mark = torch.as_tensor(mark, device=self.frame.device)
+        drawn = self._generator.choice(len(chance), self.count, p=chance)
+        mark = torch.as_tensor(drawn, device=self.frame.device)
         centres = self.target.at(marks.centre)
         ceiling = centres.energy[mark] + 5 + 0.75 * len(self.frame)
         state = self.target.at(marks.centre[mark])

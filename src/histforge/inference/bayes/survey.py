@@ -103,7 +103,8 @@ class Survey:
         """Follow the profile outwards, and return its points in a heavy tail with their heights."""
         best, poi = float(self.best.point[0, self.column]), self.fitter.model.poi
         end = float((self.fits.high if direction > 0 else self.fits.low)[0, self.column])
-        rungs, point, height, value = [], self.best.point, 0.0, best
+        rungs: list[tuple[Tensor, float]] = []
+        point, height, value = self.best.point, 0.0, best
         for rung in range(_RUNGS):
             distance = 3 * self._width * _RUNG_FACTOR**rung
             if distance >= abs(end - best):
@@ -122,8 +123,8 @@ class Survey:
         if math.isinf(end) and height < _IMPROPER:
             raise InputError.of(
                 f"the posterior is improper, so no limit exists: nuisance parameters hide the "
-                f"signal, and at {poi} = {value:.3g} the likelihood times the prior has only "
-                f"fallen to {math.exp(-height):.2g} of its peak",
+                f"signal, and at {poi} = {value:.3g} the likelihood times the prior is still "
+                f"{math.exp(-max(height, 0.0)):.2g} of its peak",
                 "Give the prior a range, with prior_range=(0, HIGH) or --prior-range 0:HIGH",
             )
         if math.isinf(end):

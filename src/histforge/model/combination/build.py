@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
+from typing import Any
 
 from histforge.errors import InputError
 from histforge.model.base import Model
@@ -39,8 +40,8 @@ def combine_models(
     return CombinedModel([merge_binned(binned, poi), *others] if binned else others, poi)
 
 
-def _labelled(given: tuple[object, ...]) -> dict[str, Model]:
-    items = given[0] if len(given) == 1 and isinstance(given[0], Iterable) else given
+def _labelled(given: tuple[Any, ...]) -> dict[str, Model]:
+    items: Any = given[0] if len(given) == 1 and isinstance(given[0], Iterable) else given
     if not isinstance(items, Mapping):
         items = {f"model{number}": model for number, model in enumerate(items, 1)}
     if not items:

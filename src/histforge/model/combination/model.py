@@ -59,6 +59,7 @@ class CombinedModel(Model):
         super().__init__(joint_parameters(parts, poi), observed, poi, first.device, first.threads)
         self.parts, self.groups, self._kept = tuple(parts), joint_groups(parts), self._index(kept)
         self.chunk = min(part.model.chunk for part in parts)
+        self.unimodal = all(part.model.unimodal for part in parts)
         self.asimov_is_best_fit = all(part.model.asimov_is_best_fit for part in parts)
 
         column_of = {name: column for column, name in enumerate(self.names)}
