@@ -59,10 +59,7 @@ class Roles:
         modifiers = self.modifiers
         for name in self.names:
             if not modifiers.parameters[name].fixed and not self.keeps_constraint(name):
-                what = (
-                    "constraint" if name in modifiers.spec.constraints else "lack of a constraint"
-                )
-                modifiers.refuse(f"the {what} of {name!r}", "constraints")
+                modifiers.refuse(self._constraint_text(name), "constraints")
             if not self.keeps_bounds(name):
                 _, init, low, high, fixed = modifiers.parameters[name]
                 what = f"fixed value {init:g}" if fixed else f"bounds [{low:g}, {high:g}]"
@@ -121,6 +118,13 @@ class Roles:
             if name in self.ranges and not fixed
             if not all(map(math.isclose, bounds, self.ranges[name]))
         ]
+
+    def _constraint_text(self, name: str) -> str:
+        if name not in self.modifiers.spec.constraints:
+            return f"the lack of a constraint on {name!r}"
+        if name in self.free:
+            return f"the constrained factor {name!r}: its only one is Lumi, on every sample"
+        return f"the constraint of {name!r}"
 
     def _can_be_lumi(self, name: str) -> bool:
         spec, parameter = self.modifiers.spec, self.modifiers.parameters[name]
