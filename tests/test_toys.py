@@ -155,6 +155,13 @@ def test_an_empty_tail_gives_a_bound():
     assert exclusion["CLs_exp"] == pytest.approx([0.003] * 5, rel=0.06)
 
 
+def test_a_band_from_few_toys_stays_in_order():
+    model = hf.load(two_bin()).compile()
+    results = [hf.cls(model, toys=200, seed=seed) for seed in range(10)]
+    assert all(list(result.expected) == sorted(result.expected) for result in results)
+    assert all(result.expected_is_bound[0] and result.notes for result in results)
+
+
 def test_a_deficit_beyond_all_toys_excludes_nothing():
     result = hf.cls(one_bin(5, 100, 20), toys=500)
     assert (result.observed, result.is_bound) == (1, True)

@@ -150,11 +150,15 @@ class Pair(NamedTuple):
         return Probability(found.value, error)
 
     def band(self, shares: Sequence[float]) -> list[Probability]:
-        """Return ascending quantiles of CLs. A bound on one also bounds those before it."""
-        band, tightest = [], Probability(1.0, 1.0, True)
-        for found in map(self.expected, reversed(shares)):
-            tightest = min(tightest, found) if found.is_bound else tightest
-            band.append(tightest if found.is_bound else found)
+        """Return ascending quantiles of CLs.
+
+        The lower ones rest on fewer toys. One that comes out above the next is not resolved, and
+        that next one is its bound.
+        """
+        band = [self.expected(shares[-1])]
+        for found in map(self.expected, reversed(shares[:-1])):
+            above = band[-1].value
+            band.append(found if found.value <= above else Probability(above, above, True))
         return band[::-1]
 
 
@@ -163,6 +167,6 @@ def bound_note(probabilities: Sequence[Probability], toys: int) -> tuple[str, ..
     if not any(each.is_bound for each in probabilities):
         return ()
     return (
-        f"Where none of the {toys} toys reached the tail, the value given is an upper bound at "
-        f"{100 * BOUND_CL:g}% CL. More toys would measure it.",
+        f"Some values are only upper bounds: too few of the {toys} toys reach their tails. More "
+        "toys would measure them.",
     )
