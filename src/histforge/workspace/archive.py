@@ -7,7 +7,6 @@ import re
 import warnings
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path, PurePosixPath
@@ -21,7 +20,7 @@ from histforge.workspace.download import fetch, is_remote
 from histforge.workspace.packed import is_packed, read_files
 from histforge.workspace.patch_files import PatchFile, identify, is_json_name, stem_of, unzipped
 from histforge.workspace.patchset import PatchSet
-from histforge.workspace.workspace import Workspace
+from histforge.workspace.workspace import Workspace, digest_of
 
 BEST = "best"
 
@@ -245,11 +244,7 @@ class _Survey:
 
     def _digest(self, path: str, algorithm: str) -> str:
         if (path, algorithm) not in self._digests:
-            self._digests[path, algorithm] = ""
-            # Its faults are told if it is chosen.
-            with warnings.catch_warnings(action="ignore"), suppress(InputError):
-                workspace = Workspace(read_document(self.workspaces[path], path))
-                self._digests[path, algorithm] = workspace.digest(algorithm)
+            self._digests[path, algorithm] = digest_of(self.workspaces[path], algorithm)
         return self._digests[path, algorithm]
 
 
