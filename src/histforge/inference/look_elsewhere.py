@@ -186,7 +186,7 @@ def _local_p(q0: float) -> float:
 
 
 def _from_upcrossings(q0: Array, largest: float, level: float) -> tuple[Probability, float]:
-    """Return Davies's bound (eq. 3 of the paper, one-sided) and the mean number of upcrossings."""
+    """Return Davies's bound for a one-sided test, and the mean number of upcrossings."""
     # A failed fit counts as both below and above the level, so it can only add a crossing.
     counts = (~(q0[:, :-1] >= level) & ~(q0[:, 1:] < level)).sum(1)
     mean, fall = float(counts.mean()), math.exp(-(largest - level) / 2)
