@@ -12,7 +12,7 @@ def main(path, question_path, answer_path):
     workspace = ROOT.RooWorkspace("workspace")
     ROOT.RooJSONFactoryWSTool(workspace).importJSON(path)
     config = workspace["ModelConfig"]
-    options = {"Offset": "bin"}
+    options = {"Offset": "initial"}  # "bin" gives NaN where a count is 0.
     if config.GetGlobalObservables():
         options["GlobalObservables"] = config.GetGlobalObservables()
     if config.GetExternalConstraints():
