@@ -97,7 +97,7 @@ class YieldTable(Result):
         expected = sum(channel.total.sum for channel in self.channels.values())
         observed = sum(channel.data.sum() for channel in self.channels.values())
         events = f"{expected:.6g} events expected, {observed:.6g} observed"
-        return f"<Yields {self.title.lower()} in {len(self.channels)} channels: {events}>"
+        return f"<YieldTable {self.title.lower()} in {len(self.channels)} channels: {events}>"
 
 
 def yields(

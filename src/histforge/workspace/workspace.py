@@ -21,7 +21,7 @@ from histforge.workspace.patch import Patch, apply_patch, load_patch
 if TYPE_CHECKING:
     import torch
 
-    from histforge.model import BinnedModel
+    from histforge.model import ChannelModel
 
 
 class Workspace:
@@ -139,7 +139,7 @@ class Workspace:
         interpolation: Mapping[str, str] | None = None,
         mask: Collection[str] = (),
         threads: int = 1,
-    ) -> BinnedModel:
+    ) -> ChannelModel:
         """Return the likelihood as float64 tensors.
 
         Args:
