@@ -10,6 +10,7 @@ import pytest
 from scipy import stats
 
 import histforge as hf
+from histforge.formats.hs3 import write_hs3
 from histforge.spec import CODE0, CODE1, CODE2, CODE4, CODE4P, Gaussian, Parameter, Poisson
 from tests.hs3_documents import AXES, document, gaussian, histosys, normsys, shapesys
 
@@ -303,8 +304,9 @@ def test_several_pois_fit_together_and_are_tested_one_by_one():
     workspace = hf.load(source)
     best = hf.fit(workspace.compile(poi="k"), bounds={"mu": (-100, 100), "k": (-100, 100)}).values
     assert [best["mu"], best["k"]] == pytest.approx([13, -0.7])
-    with pytest.raises(hf.InputError, match="--poi"):
+    with pytest.raises(hf.InputError, match="several parameters of interest: mu, k"):
         hf.cls(workspace.compile())
+    assert hf.load(write_hs3({"main": workspace.spec()})).spec().pois == ("mu", "k")
 
 
 def test_patch_reuses_untouched_samples_and_joins_the_staterror():
@@ -345,6 +347,24 @@ def test_part_of_a_formula_that_root_may_have_cut_wrongly_warns():
     with pytest.warns(hf.HistforgeWarning, match="cuts a formula"):
         spec(modifier, functions=[formula("1+mu", "f_part0")])
     assert spec(modifier, functions=[formula("(1+mu)", "f_part0")]).channels[0].samples[1].formulas
+
+
+@pytest.mark.parametrize(
+    ("text", "values"),
+    [
+        ("c > 0 ? 2 : 3", [3, 3, 2]),
+        ("1 + (c<0?c*c:exp(c))", [2, 2, 1 + math.e]),
+        ("c < 0 ? 1 : c == 0 ? 2 : 3", [1, 2, 3]),
+        ("c ? c > 0 ? 1 : 2 : 3", [2, 3, 1]),
+        ("c > 0 || c != 0 && c > 5 ? 4 : 5", [5, 5, 4]),
+        ("!c + 1 + (c && 2)", [2, 2, 2]),
+        ("c > 0 ? sqrt(c) : 2", [2, 2, 1]),
+    ],
+)
+def test_conditions_in_the_notation_of_c(text, values):
+    source = custom(formula(text))
+    for each in (source, write_hs3({"main": hf.load(source).spec()})):
+        assert [background(each, c=c)[0] / 20 for c in (-1, 0, 1)] == pytest.approx(values)
 
 
 def doubling(levels):

@@ -6,6 +6,7 @@ import ast
 import math
 import re
 from collections.abc import Callable, Iterator, Mapping
+from functools import reduce
 from typing import NamedTuple
 
 from histforge.errors import InputError, suggest
@@ -48,9 +49,12 @@ _OPERATORS: dict[type, str] = {
     ast.Gt: ">",
     ast.GtE: ">=",
 }
+# C's operators as Python's of equal precedence. In `a ? b : c`, the condition becomes the `body`.
+_SPELLINGS = {"^": "**", "&&": " and ", "||": " or ", "?": " if (", ":": ") else ", "!": "~"}
+_C_OPERATOR = re.compile(r"&&|\|\||!(?!=)|[?:^]")
 _TOKEN = re.compile(
     r"(?P<number>(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?)"
-    r"|(?P<function>[A-Za-z_][\w:]*)(?=\s*\()"
+    r"|(?P<function>[A-Za-z_]\w*(?:::\w+)*)(?=\s*\()"
     r"|(?P<name>@\d+|[^\W\d][\w.]*(?:\[\d+\])?)"
 )
 
@@ -82,6 +86,8 @@ def walk(expression: Expression) -> Iterator[Expression]:
 def parse(text: str, resolve: Callable[[str], Expression] = str) -> Expression:
     """Return the tree of a formula in the notation of Python or ROOT, where ^ is a power.
 
+    Conditions are written as in C: `==`, `!=`, `!`, `&&`, `||` and `a ? b : c`.
+
     Args:
         resolve: What each name, or each `@0`, `@1`..., stands for; by default a parameter.
     """
@@ -107,6 +113,18 @@ def parse(text: str, resolve: Callable[[str], Expression] = str) -> Expression:
                 if isinstance(sign, ast.UAdd):
                     return value
                 return -value if isinstance(value, float) else Call("*", (-1.0, value))
+            case ast.UnaryOp(op=ast.Invert(), operand=operand):
+                return Call("where", (convert(operand), 0.0, 1.0))
+            case ast.IfExp(body=condition, test=chosen, orelse=otherwise):
+                return Call("where", (convert(condition), convert(chosen), convert(otherwise)))
+            case ast.BoolOp(op, values):
+                sizes = (Call("abs", (convert(value),)) for value in values)
+                extreme = "min" if isinstance(op, ast.And) else "max"
+                return Call(">", (reduce(lambda a, b: Call(extreme, (a, b)), sizes), 0.0))
+            case ast.Compare(left, [ast.Eq() | ast.NotEq() as op], [right]):
+                differ = float(isinstance(op, ast.NotEq))
+                gap = Call("-", (convert(left), convert(right)))
+                return Call("where", (gap, differ, 1 - differ))
             case ast.BinOp(left, op, right) | ast.Compare(left, [op], [right]):
                 if type(op) in _OPERATORS:
                     return Call(_OPERATORS[type(op)], (convert(left), convert(right)))
@@ -125,9 +143,10 @@ def parse(text: str, resolve: Callable[[str], Expression] = str) -> Expression:
 
     if len(text) > MAX_LENGTH:
         raise refuse(f"is longer than {MAX_LENGTH} characters", "Split it into several")
-    if "#" in text:
+    if "#" in text or "~" in text:
         raise refuse("is not plain arithmetic")
-    source = " ".join(_TOKEN.sub(mask, text).replace("^", "**").split())
+    masked = _C_OPERATOR.sub(lambda operator: _SPELLINGS[operator[0]], _TOKEN.sub(mask, text))
+    source = " ".join(masked.split())
     try:
         expression = convert(ast.parse(source, mode="eval").body)
     except InputError:
@@ -147,6 +166,8 @@ def to_text(expression: Expression, names: Mapping[str, str] | None = None) -> s
     if not isinstance(expression, Call):
         return repr(float(expression)) if expression >= 0 else f"({float(expression)!r})"
     arguments = [to_text(argument, names) for argument in expression.arguments]
+    if expression.function == "where":  # In the form that ROOT reads too.
+        return "({} ? {} : {})".format(*arguments)
     if expression.function.isalnum():
         return f"{expression.function}({', '.join(arguments)})"
     return f"({arguments[0]} {expression.function} {arguments[1]})"

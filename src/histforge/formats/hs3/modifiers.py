@@ -236,12 +236,6 @@ class ModelWriter:
             return self._function(expression, name, axes)
         if not isinstance(expression, Call):
             return expression
-        if expression.function == "where":
-            condition, first, second = expression.arguments
-            size = Call("abs", (condition,))
-            sides = ((">", first), ("<=", second))
-            terms = tuple(Call("*", (Call(test, (size, 0.0)), value)) for test, value in sides)
-            expression = Call("+", terms)
         arguments = [self._for_root(each, name, axes) for each in expression.arguments]
         for index, argument in enumerate(arguments):
             if sum(1 for _ in walk(argument)) > _MOST_NODES:

@@ -164,15 +164,16 @@ class Hs3Reading(Reading):
             cause = "two channels have the same name but for the prefix 'model_'"
             raise analysis.refusal(cause, "Rename one")
         settled = ParameterBuilder(tables, declared, conventions, builder.uses, terms, seen)
-        pois = listed(analysis.value, "parameters_of_interest", "parameter_of_interest")
-        if len(set(pois)) > 1:
-            pois = [name for name in pois if name not in declared.constant]
+        named = listed(analysis.value, "parameters_of_interest", "parameter_of_interest")
+        floating = [name for name in named if name not in declared.constant]
+        pois = tuple(dict.fromkeys(map(tables.own_name, floating or named)))
         groups = tables.choices.get("groups", {})
         return Spec(
             channels=channels,
             parameters=settled.parameters(),
             constraints=settled.constraints(),
-            poi=tables.own_name(pois[0]) if len(set(pois)) == 1 else None,
+            poi=pois[0] if len(pois) == 1 else None,
+            pois=pois if len(pois) > 1 else (),
             groups={name: tuple(map(tables.own_name, each)) for name, each in groups.items()},
             source=self.file,
         )

@@ -76,7 +76,7 @@ class _DocumentWriter:
             {
                 "name": name,
                 "likelihood": name,
-                "parameters_of_interest": [self.names(spec.poi)] if spec.poi else [],
+                "parameters_of_interest": self._pois(spec),
                 "domains": self._declare(name, point, spec, model),
                 "init": point,
             }
@@ -106,6 +106,9 @@ class _DocumentWriter:
                 "ROOT_internal": self.root,
             },
         }
+
+    def _pois(self, spec: Spec) -> list[str]:
+        return list(map(self.names, [spec.poi] if spec.poi else spec.pois))
 
     def _model(self, spec: Spec) -> tuple[int, ModelWriter]:
         fixed = {parameter.name for parameter in spec.parameters if parameter.fixed}
@@ -149,7 +152,7 @@ class _DocumentWriter:
         if "" in self.names.originals.values():
             parameters.append(Parameter("", 1.0, 0.0, 10.0, fixed=True))
         parameters = [each._replace(name=self.names(each.name)) for each in parameters]
-        poi = self.names(spec.poi) if spec.poi else None
+        pois = self._pois(spec)
         observables, values = [], list(parameters)
         for name, term in spec.constraints.items():
             if name in model.implied or name in model.terms:
@@ -163,9 +166,9 @@ class _DocumentWriter:
         entries = [{"name": p.name, "value": p.init, "const": bool(p.fixed)} for p in values]
         self.lists["parameter_points"].append({"name": point, "parameters": entries})
         domains = {
-            f"{analysis}_parameters_of_interest": [p for p in parameters if p.name == poi],
+            f"{analysis}_parameters_of_interest": [p for p in parameters if p.name in pois],
             f"{analysis}_nuisance_parameters": [
-                p for p in parameters if p.name != poi and not p.fixed
+                p for p in parameters if p.name not in pois and not p.fixed
             ],
             f"{analysis}_global_observables": observables,
         }
