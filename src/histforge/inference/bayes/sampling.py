@@ -114,10 +114,12 @@ def _sample(chains: Chains, wanted: int, max_draws: int) -> tuple[NDArray[np.flo
         quality = _judge(chains, draws, wanted)
         if quality.shortfall <= 1:
             return draws, quality
-        if spent + thinning > max_draws:
+        # Chains that could not make it in twice the allowed length need not run all of it.
+        needed = draws.shape[1] * thinning * quality.shortfall
+        if spent + thinning > max_draws or (spent > max_draws / 8 and needed > 2 * max_draws):
             raise _not_converged(quality, wanted, spent, chains.target.model.poi or "")
         more = math.ceil(draws.shape[1] * min(max(1.1 * quality.shortfall - 1, 0.25), 2))
-        if max(quality.rhat.values()) > _COLD_RHAT and spent < max_draws / 4:
+        if max(quality.rhat.values()) > _COLD_RHAT and spent < max_draws / 8:
             chains.warm_up()
             draws = draws[:, :0]
         elif draws.shape[1] + more > max(_MOST_KEPT, 4 * wanted / chains.count):
