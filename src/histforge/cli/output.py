@@ -11,6 +11,7 @@ from typing import Any
 
 import click
 
+from histforge.formats.output import replacing
 from histforge.result import Result, Table, cell_text
 
 
@@ -38,7 +39,8 @@ def write_json(value: Any, output_file: str | None = None) -> None:
     """Write JSON to a file, or else to stdout."""
     text = json.dumps(value, indent=4, sort_keys=True)
     if output_file:
-        Path(output_file).write_text(text + "\n", encoding="utf-8")
+        with replacing(output_file) as draft:
+            draft.write_text(text + "\n", encoding="utf-8")
     else:
         click.echo(text)
 

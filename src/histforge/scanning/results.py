@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import os
-import tempfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -14,6 +13,7 @@ from typing import Any, SupportsIndex
 from histforge.errors import InputError, suggest
 from histforge.extras import require
 from histforge.formats import schema
+from histforge.formats.output import replacing
 from histforge.formats.text import Source, read_json
 from histforge.inference.limits import SIGMA_QUANTILES
 from histforge.result import Result, Table, probability_text
@@ -182,17 +182,14 @@ def json_list(rows: Iterable[Any]) -> Iterator[str]:
 
 def write_whole(path: Path, parts: Iterable[str]) -> None:
     """Write a file so that a kill leaves either the old one or all of the new one."""
-    if path.exists() and not path.is_file():  # A pipe or a device must not be replaced.
-        path.write_text("".join(parts), encoding="utf-8")
-        return
-    target = path.resolve()
-    with tempfile.TemporaryDirectory(dir=target.parent, prefix=f".{target.name}.") as scratch:
-        fresh = Path(scratch, "new")
-        with fresh.open("w", encoding="utf-8", errors="backslashreplace", newline="") as stream:
-            stream.writelines(parts)
+    with (
+        replacing(path) as draft,
+        draft.open("w", encoding="utf-8", errors="backslashreplace", newline="") as stream,
+    ):
+        stream.writelines(parts)
+        if draft.is_file():
             stream.flush()
             os.fsync(stream.fileno())
-        fresh.replace(target)
 
 
 def _best(rows: list[Row]) -> Row:
