@@ -14,6 +14,9 @@ from validation.benchmarks import Comparison, timed
 from validation.reference import DATA
 
 WANTED, WARM_UP, DRAWS = 1000, 100, 600
+# The POI's posterior mean from 64 plain HMC chains on autograd's gradient of the NLL. The peer's
+# short chain lies several of its errors higher, so it cannot serve as the check.
+MEAN, MEAN_ERROR = 2.219, 0.012
 
 
 def run():
@@ -35,7 +38,8 @@ def run():
     total, theirs = nuts(DRAWS)
     draws = np.array(theirs["posterior"][ours.poi])
     effective = min(float(az.ess(draws, method=method)) for method in ("bulk", "tail"))
-    error = ours.std * np.sqrt(1 / effective + 1 / ours.effective_samples)
-    assert abs(draws.mean() - ours.mean) < 4 * error, (draws.mean(), ours.mean)
+    error = np.hypot(MEAN_ERROR, ours.std / np.sqrt(ours.effective_samples))
+    assert abs(ours.mean - MEAN) < 4 * error, ours.mean
+    job = f"four-top: 1,000 effective samples (mean {ours.mean:.2f}, peer's {draws.mean():.2f})"
     peer = warm_up + (total - warm_up) * WANTED / effective
-    yield Comparison("four-top: 1,000 effective samples", seconds, "NextStat NUTS", peer, 5)
+    yield Comparison(job, seconds, "NextStat NUTS", peer, 5)

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from histforge.errors import FitError, InputError
-from histforge.inference.fit import invert_hessian
+from histforge.inference.fit import invert_definite, invert_hessian
 from histforge.inference.fitter import Fits, Fitter
 from histforge.inference.hypothesis import out_of_order
 from histforge.model import Model
@@ -82,7 +82,11 @@ class BestFit:
     def uncertainties(self) -> Tensor:
         """0 for a fixed parameter, infinite along a flat direction, NaN where there is none."""
         sigma = self.covariance.diagonal().sqrt()
-        flat = invert_hessian(self.hessian, self.free).diagonal().isinf()
+        flat = torch.zeros_like(self.free)
+        # Only a variance far above that of the parameter alone can be an infinite one.
+        inflation = self.covariance.diagonal() * self.hessian.diagonal()
+        if not ((inflation > 0) & (inflation < 1e6))[self.free].all():
+            flat = invert_hessian(self.hessian, self.free).diagonal().isinf()
         return sigma.masked_fill(self.free & (sigma == 0), math.nan).masked_fill(flat, math.inf)
 
     @property
@@ -100,11 +104,9 @@ class BestFit:
         size = self.hessian.diagonal().abs()
         free = self.free & ~frozen & (size > 1e-40)
         for varied, ridge in product((free, free & ~self.at_bound), (0.0, _RIDGE)):
-            hessian = self.hessian + torch.diag(ridge * size)
-            if not torch.linalg.cholesky_ex(hessian[varied][:, varied]).info:
-                covariance = invert_hessian(hessian, varied)
-                if covariance.isfinite().all():
-                    return covariance
+            hessian = self.hessian + torch.diag(ridge * size) if ridge else self.hessian
+            if (covariance := invert_definite(hessian, varied)) is not None:
+                return covariance
         return torch.full_like(self.hessian, math.nan)
 
     def check_range(self, column: int, values: Iterable[float]) -> None:

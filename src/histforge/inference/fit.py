@@ -150,19 +150,40 @@ def fit(
 
 def invert_hessian(hessian: Tensor, free: Tensor) -> Tensor:
     """Return the covariance: 0 for what is not free, an infinite variance along flat directions."""
-    index = free.nonzero()[:, 0]
-    block = hessian[index][:, index]
-    size = block.diagonal().abs()
-    scale = size.where(size > 1e-40, 1.0).rsqrt()
-    block = block * scale * scale[:, None]
-    factor, failed = torch.linalg.cholesky_ex(block)
-    if not failed and (factor.diagonal() > 1e-5).all():
-        inverse = torch.cholesky_inverse(factor)
-    else:
-        values, vectors = torch.linalg.eigh(block)
-        flat = values.abs() < 1e-11
-        inverse = (vectors * values.reciprocal().masked_fill(flat, 0.0)) @ vectors.T
-        inverse.diagonal().masked_fill_(vectors[:, flat].square().sum(1) > 1e-8, math.inf)
-    covariance = torch.zeros_like(hessian)
-    covariance[index[:, None], index] = inverse * scale * scale[:, None]
+    if (covariance := invert_definite(hessian, free)) is not None:
+        return covariance
+    matrix, scale = _with_unit_diagonal(hessian, free)
+    values, vectors = torch.linalg.eigh(matrix)
+    flat = values.abs() < 1e-11
+    inverse = (vectors * values.reciprocal().masked_fill(flat, 0.0)) @ vectors.T
+    inverse.diagonal().masked_fill_(vectors[:, flat].square().sum(1) > 1e-8, math.inf)
+    return inverse.mul_(scale).mul_(scale[:, None])
+
+
+def invert_definite(hessian: Tensor, free: Tensor) -> Tensor | None:
+    """Return the covariance if the free block is clearly positive definite.
+
+    Rows with nothing right of the diagonal, as most per-bin parameters have, are eliminated first.
+    """
+    matrix, scale = _with_unit_diagonal(hessian, free)
+    alone = ~(matrix != 0).triu_(1).any(1) & (matrix.diagonal() > 0.5)
+    rest = (~alone).nonzero()[:, 0]
+    columns = matrix[:, rest]
+    coupling = columns * alone[:, None]
+    factor, failed = torch.linalg.cholesky_ex(columns[rest] - coupling.T @ coupling)
+    if failed or not (factor.diagonal() > 1e-5).all():
+        return None
+    coupling[rest, torch.arange(len(rest), device=rest.device)] = -1
+    root = torch.linalg.solve_triangular(factor, coupling.T, upper=False)
+    root *= scale
+    covariance = torch.mm(root.T, root, out=matrix)
+    covariance.diagonal().add_(alone * scale * scale)
     return covariance
+
+
+def _with_unit_diagonal(hessian: Tensor, free: Tensor) -> tuple[Tensor, Tensor]:
+    size = hessian.diagonal().abs()
+    scale = size.where(size > 1e-40, 1.0).rsqrt() * free
+    matrix = (hessian * scale).mul_(scale[:, None])
+    matrix.diagonal().add_(~free)
+    return matrix, scale

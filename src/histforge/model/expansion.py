@@ -20,12 +20,14 @@ from histforge.model.rates import Cells, Jacobian, contract
 from histforge.model.screen import suspect_starts
 from histforge.model.terms import SCARCE, expand_poisson
 from histforge.solver import Expansion, Penalty, Restarts
+from histforge.solver.problem import dot
 
 if TYPE_CHECKING:
     from histforge.model.binned import BinnedModel
 
 # The share of a rate that one step may take away, to first order.
 _LARGEST_FALL = 0.9
+_PROBE_ENTRIES = 2**21
 _LARGE_FACTOR = 10.0
 
 
@@ -115,7 +117,8 @@ class BinnedExpansion(Expansion):
         probe_of = torch.cat([torch.arange(shared, device=theta.device), shared + model.local_rank])
         probes = one_hot(probe_of).T.to(theta.dtype) if size else theta.T
         if theta.shape[0] == 1:
-            parts = [self.hessian_product(part) for part in probes.split(model.chunk)]
+            at_once = max(16, _PROBE_ENTRIES // sum(block.rate.numel() for block in self._blocks))
+            parts = [self.hessian_product(part) for part in probes.split(at_once)]
             products = torch.cat(parts).unsqueeze(0)
         else:
             products = torch.stack([self.hessian_product(v.expand_as(theta)) for v in probes], 1)
@@ -193,6 +196,20 @@ class BinnedExpansion(Expansion):
 
     def restarts(self, low: Tensor, high: Tensor, thorough: Tensor) -> Restarts | None:
         return suspect_starts(self, low, high, thorough)
+
+    def best_gain(self, shifts: Tensor, free: Tensor) -> Tensor:
+        """Return how far the value could fall if multiples of a shift came for free.
+
+        The shifts of the bin totals have the shape (batch, shift, bin). The free parameters
+        follow them, to second order.
+        """
+        solve, gains = self.preconditioner(free.to(shifts.dtype)), []
+        for shift in shifts.unbind(1):
+            weighted = shift * self._weight
+            coupling = self._transposed(*self.jacobian[1:], weighted)
+            stiffness = dot(shift, weighted) - dot(coupling, solve(coupling))
+            gains.append(dot(self.slope, shift).square() / (2 * stiffness.clamp(min=1e-100)))
+        return torch.cat(gains, 1)
 
     def information(self) -> Tensor:
         """Return the diagonal of JᵀWJ."""

@@ -32,13 +32,15 @@ GRID = (*(-reach for reach in reversed(_REACHES)), *_REACHES)
 _SAFE_SHARE = 0.25
 _MOST_SINGLE_MOVES = 12
 _MOST_INFLATIONS = 4
+# The share of its cost that an inflation must be able to win back, by a second-order estimate.
+_LEAST_RETURN = 0.4
 # How many standard deviations from zero a revived factor starts.
 _REVIVAL = 6.0
 # A loss of convexity, or a doubled half deviance, that makes a small model suspect.
 _WOBBLE, _STRAINED = 0.2, 20.0
 # Scattered starts vary this many of the least convex parameters. Where that is all of them and the
 # bins are few, the starts are both cheap and telling, so there are more, and on less suspicion.
-_SCATTERED_PARAMETERS, _FEW_BINS = 12, 40
+_SCATTERED_PARAMETERS, _FEW_BINS = 24, 60
 _SCATTERED_STARTS, _SCATTERED_STARTS_OF_SMALL_MODELS = 4, 32
 
 
@@ -136,9 +138,16 @@ class _Screen:
                 continue
             # Of each way, the distance at which the sample is about as large as all the others.
             size = (moves.shift / (total.abs() + 1)).abs().amax(3)
-            misfit, distance = (size / 0.7).log().abs().where(worthwhile, math.inf).min(2)
-            cost = cost.expand_as(size).gather(2, distance.unsqueeze(2)).squeeze(2)
-            owner, way = _most_negative((-1 / cost).where(misfit < math.inf, 0.0), _MOST_INFLATIONS)
+            distance = (size / 0.7).log().abs().where(worthwhile, math.inf).argmin(2)
+            cheapest = cost.where(worthwhile, math.inf).amin(2)
+            cheapest, ways = cheapest.topk(
+                min(2 * _MOST_INFLATIONS, cheapest.shape[1]), largest=False
+            )
+            rows = torch.arange(len(ways), device=ways.device).unsqueeze(1)
+            shifts = moves.shift.expand(len(ways), -1, -1, -1)[rows, ways, -1]
+            affordable = self.expansion.best_gain(shifts, self.free) > _LEAST_RETURN * cheapest
+            owner, rank = (affordable & (affordable.cumsum(1) <= _MOST_INFLATIONS)).nonzero().T
+            way = ways[owner, rank]
             starts = self.theta[owner]
             starts[:, :shared] = point[owner, way, distance[owner, way]]
             found.append(Restarts(owner, starts))
@@ -184,7 +193,7 @@ class _Screen:
         )
         _, columns = ranking.topk(min(_SCATTERED_PARAMETERS, ranking.shape[1]), largest=False)
         # A poor fit leaves room for minima further out.
-        spread = (self.budget / _SCATTERED_PARAMETERS).sqrt().clamp(0.8, 2.0)
+        spread = (self.budget / 12).sqrt().clamp(0.8, 2.0)
         constrained = self.expansion.prior > 0
         base = (_REVIVAL / 2 * self.sigma).where(dead, self.theta)
         base = base.masked_fill(constrained & ~self.model.reach.isfinite() & (base < 0.2), 1.0)

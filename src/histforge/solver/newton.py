@@ -270,7 +270,7 @@ def _try_chunk(
     decrement, hint = decrement * (1 + damping), expansion.hint(step)
     damping = ((1 + damping) * expansion.stretch(step).clamp(0.1, 1e3) - 1).clamp(0, 1e12)
     slope = dot(expansion.gradient, target - point)
-    update = None if penalty is None else _next_penalty(expansion, penalty, decrement)
+    update = None if penalty is None else _next_penalty(expansion, penalty, decrement, tolerance)
     # The first step is a rough one, and so must be smaller to be the last.
     converged = decrement <= (negligible if iteration else 1e-3 * negligible)
     if expansion.outside is not None:
@@ -283,7 +283,9 @@ def _try_chunk(
     ), update
 
 
-def _next_penalty(expansion: Expansion, penalty: Penalty, decrement: Tensor) -> _Update | None:
+def _next_penalty(
+    expansion: Expansion, penalty: Penalty, decrement: Tensor, tolerance: float
+) -> _Update | None:
     if (force := expansion.force) is None:
         return None
     change = (force - penalty.multiplier).abs()
@@ -292,7 +294,8 @@ def _next_penalty(expansion: Expansion, penalty: Penalty, decrement: Tensor) -> 
     scale = penalty.scale.maximum(expansion.slack_scale())
     distance = change / penalty.stiffness
     gap = change * distance
-    off = (distance > (1e-7 * scale).minimum(1e-6 + 1e-13 * scale)) | (gap > 1e-8 + 10 * decrement)
+    off = distance > tolerance * scale.minimum(10 + 1e-6 * scale)
+    off |= gap > 0.1 * tolerance + 10 * decrement
     off &= (distance > _NO_SLACK) & (scale > _NO_SLACK)
     stiffer = (10 * penalty.stiffness).maximum(30 / scale.square())
     due = decrement < 0.03 * gap.sum(-1, keepdim=True)
