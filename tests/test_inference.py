@@ -219,7 +219,8 @@ def test_a_negative_signal_is_limited_and_an_impossible_strength_refused():
 
 
 def test_low_counts_point_to_toys():
-    assert "toys" in hf.cls(compiled(counting([3], [0.5], [1]))).notes[0]
+    result = hf.cls(compiled(counting([3], [0.5], [1])))
+    assert "toys" in result.notes[0] and result.notes[0] in str(result)
     assert hf.cls(compiled(two_bin())).notes == ()
 
 

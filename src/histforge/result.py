@@ -6,6 +6,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from html import escape
+from itertools import zip_longest
 from typing import Any, NamedTuple
 
 SIGMA_LABELS = ("−2σ", "−1σ", "median", "+1σ", "+2σ")
@@ -19,6 +20,12 @@ class Table(NamedTuple):
     rows: Sequence[Sequence[object]]
     notes: Sequence[str] = ()
 
+    def __str__(self) -> str:
+        rows = [[cell_text(cell) for cell in row] for row in (self.header, *self.rows)]
+        widths = [max(map(len, column)) for column in zip_longest(*rows, fillvalue="")]
+        lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+        return "\n".join([self.title, *lines, *self.notes])
+
 
 class Result(ABC):
     """A frozen answer with a JSON form and a table."""
@@ -30,6 +37,9 @@ class Result(ABC):
     @abstractmethod
     def table(self) -> Table:
         """Return the view for people."""
+
+    def __str__(self) -> str:
+        return str(self.table())
 
     def _repr_html_(self) -> str:
         return html_table(self.table())

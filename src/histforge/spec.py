@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import difflib
 import math
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field, replace
@@ -235,7 +236,9 @@ class Spec:
             free = [p.name for p in self.parameters if p.name not in self.constraints]
             cause = f"the POI {self.poi!r} is not a parameter of the model, so there is no signal"
             remedy = "Apply a signal patch, or name another POI with poi= or --poi"
-            remedy += f". {suggest(self.poi, free)}" if free else ""
+            # Only a slip of the keys is suggested: the other free factors scale backgrounds.
+            near = difflib.get_close_matches(self.poi, free, n=1, cutoff=0.85)
+            remedy += f". {suggest(self.poi, near)}" if near else ""
         elif not any(self.poi in s.parameters and s.filled_bins for s in self.samples()):
             cause = f"the POI {self.poi!r} changes no bin, so it can be neither tested nor limited"
             remedy = "Give the signal a yield"

@@ -170,7 +170,7 @@ class Model(ABC):
     @property
     def members(self) -> int:
         """How many likelihoods this model stands for."""
-        return len(self.observed)
+        return self.observed.shape[0]
 
     @property
     def poi_index(self) -> int:

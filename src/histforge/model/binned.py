@@ -42,6 +42,10 @@ class BinnedModel(ChannelModel):
 
     Attributes:
         shared: How many parameters come before the local ones, which act on one bin each.
+        reach: How far each parameter may move in a step, shape (1, parameter); finite for an α.
+        grid: The values of α at which to look for second minima, if there is any α.
+        varied_factors: Which parameters multiply a sample that has variations.
+        nuisances: Which parameters are not the POI.
         linear: Whether the bin totals are linear in the parameters.
     """
 
@@ -84,6 +88,8 @@ class BinnedModel(ChannelModel):
         self.local_rank = torch.tensor(_ranks(local_bin), dtype=torch.long, device=self.device)
         alphas = layout.interpolating()
         self.reach = self.tensor([[_REACH if alpha else math.inf for alpha in alphas]])
+        self.varied_factors = self.tensor([layout.varied_factors()]) > 0
+        self.nuisances = self.tensor([[name != self.poi for name in self.names]]) > 0
         self.grid = self.tensor(GRID) if any(alphas) else None
         self.kinks = self._find_kinks()
         self.has_formulas = any(builder.formulas for builder in builders)

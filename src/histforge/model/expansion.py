@@ -77,11 +77,11 @@ class BinnedExpansion(Expansion):
         self._diagonal = torch.zeros_like(theta)
         # Off the floor of a narrow valley w is large and misleads. The last step's prediction of
         # it does not, and ends up equal. With none, this is the Gauss–Newton method.
-        slope = self.slope if hint is None else torch.zeros_like(self.slope) if rough else hint
-        self.direct = rough or model.linear
+        slope = self.slope if hint is None else hint
+        self.direct = rough or (model.linear and hint is not None)
         for block in self.varying:
             block.add_jacobian(self.jacobian)
-            if second_order:
+            if second_order and not self.direct:
                 block.add_diagonal(slope, self._diagonal)
         self.gradient = self._transposed(self.jacobian.shared, local, self.slope)
 
@@ -104,6 +104,10 @@ class BinnedExpansion(Expansion):
 
     def hessian_product(self, vector: Tensor) -> Tensor:
         product = self._diagonal * vector
+        if self.direct:
+            return product + self._transposed(
+                *self.jacobian[1:], self._weight * self._times(vector)
+            )
         if pushed := [block.push(vector) for block in self.varying]:
             slope = self._weight * sum((change for change, _ in pushed[1:]), pushed[0][0])
             for block, (_, relative) in zip(self.varying, pushed, strict=True):

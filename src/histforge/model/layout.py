@@ -53,6 +53,19 @@ class Layout:
         """Return which columns are the α of a variation."""
         return [column.use in (_SCALE, _BOTH, _MORPH) for column in self.columns]
 
+    def varied_factors(self) -> list[bool]:
+        """Return which columns are factors on a sample that also has variations."""
+        found = set()
+        for channels, columns in zip(
+            [self.common, *self.own], [self.positions[0], *self.positions], strict=True
+        ):
+            for sample in (sample for samples in channels for sample in samples):
+                if sample.morphs or sample.scales:
+                    found.update([columns[name] for name in sample.factors])
+                    for each in sample.bin_factors:
+                        found.update([columns.get(name) for name in each.parameters])
+        return [column in found for column in range(len(self.columns))]
+
     def constrained(self, kind: type[Gaussian] | type[Poisson]) -> list[int]:
         """Return the columns with one kind of constraint."""
         order = _CONSTRAINT_ORDER[kind]

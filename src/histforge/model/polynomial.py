@@ -39,6 +39,7 @@ def coefficients(low: NDArray[np.float64], high: NDArray[np.float64]) -> NDArray
 def derivative_map() -> NDArray[np.float64]:
     """Return what turns the features of α into those for f, f′ and f″, shape (3, 9, 9).
 
+    The features are 1, α ... α⁶ inside ±1, and two switches for above and below.
     Beyond ±1 they are relative to the exponential: f is 1 and f′ the exponent.
     """
     maps = np.zeros((3, 9, 9))
@@ -53,13 +54,11 @@ class Groups:
     """Bins on which each factor is the same: usually the channels.
 
     Attributes:
-        of_bin: The group of each bin.
         padded: The bins of each group, repeated up to the size of the largest, flattened.
         place: Where each bin is in `padded`.
     """
 
     count: int
-    of_bin: Tensor
     padded: Tensor
     place: Tensor
 
@@ -71,7 +70,7 @@ class Groups:
         real = (within < size[:, None]).flatten()
         padded = (size.cumsum(0) - size)[:, None] + within.minimum(size[:, None] - 1)
         place = real.nonzero()[:, 0]
-        return cls(len(sizes), place // max(sizes), padded.flatten(), place)
+        return cls(len(sizes), padded.flatten(), place)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -99,22 +98,24 @@ class Polynomials(Piece):
         return by_parameter.narrow(axis, self.start, self.count)
 
 
-def _features(alpha: Tensor) -> tuple[Tensor, Tensor]:
-    """Return 1, α ... α⁶ inside ±1 and two switches for beyond, and α where it is beyond."""
-    alpha = alpha.unsqueeze(-1)
-    beyond = torch.cat([alpha >= 1, alpha <= -1], -1).to(alpha.dtype)
-    inside = (alpha.abs() < 1).to(alpha.dtype)
-    powers = torch.cat([inside, alpha.expand(*alpha.shape[:-1], 6)], -1).cumprod(-1)
-    return torch.cat([powers, beyond], -1), (alpha - alpha * inside).squeeze(-1)
+def _powers(first: Tensor, alpha: Tensor) -> Tensor:
+    """Return first × (1, α ... α⁶) along the last axis, which has the length 1 in both."""
+    return torch.cat([first, alpha.expand(*alpha.shape[:-1], 6)], -1).cumprod(-1)
 
 
 class _Product(Factors):
     def __init__(self, piece: Polynomials, theta: Tensor) -> None:
         self._piece = piece
         self._alpha = piece.own(theta)
-        features, self._beyond = _features(self._alpha)
-        self._inside = features[..., 0]
-        features = (features @ piece.derivatives[0]).unflatten(2, (3, 9))
+        alpha = self._alpha.unsqueeze(2)
+        self._inside = (alpha.abs() < 1).to(alpha.dtype)
+        features = _powers(self._inside, alpha)
+        # α where it is beyond ±1, and otherwise 0; None if it is nowhere.
+        self._beyond = None
+        if not self._inside.all():
+            features = torch.cat([features, alpha >= 1, alpha <= -1], 2)
+            self._beyond = (alpha - alpha * self._inside).squeeze(2)
+        features = (features @ piece.derivatives[0, : features.shape[2]]).unflatten(2, (3, 9))
         if piece.table.shape[0] == 1:
             by_parameter = features.permute(1, 2, 0, 3).flatten(1, 2)
             stacked = torch.bmm(by_parameter, piece.table[0]).unflatten(1, (3, -1))
@@ -125,13 +126,15 @@ class _Product(Factors):
         self._factor = factor + TINY
         self._log_slope = slope / self._factor
         self._by_member = self._log_slope.transpose(0, 1)
-        product = self._factor.prod(0) * self._along(self._beyond).exp()
+        product = self._factor.prod(0)
+        if self._beyond is not None:
+            product = product * self._along(self._beyond).exp()
         self.value = self._to_cells(product)
 
     def add_jacobian(self, rate: Tensor, jacobian: Jacobian) -> None:
         piece, groups, batch = self._piece, self._piece.groups, rate.shape[0]
-        by_bin = rate.view(batch, -1, len(groups.place)).mT
-        ragged = len(groups.padded) > len(groups.place)
+        by_bin = rate.view(batch, -1, groups.place.shape[0]).mT
+        ragged = groups.padded.shape[0] > groups.place.shape[0]
         by_bin = by_bin.index_select(1, groups.padded) if ragged else by_bin
         by_group = by_bin.reshape(batch * groups.count, -1, by_bin.shape[2])
         log_slope = self._log_slope.reshape(piece.count, by_group.shape[0], -1).permute(1, 2, 0)
@@ -146,7 +149,7 @@ class _Product(Factors):
         log_bend = self._curvature / self._factor
         log_bend.addcmul_(self._log_slope, self._log_slope, value=-1)
         bend = contract(self._summed, log_bend.permute(1, 2, 0))
-        self._piece.own(diagonal).addcmul_(bend, self._inside)
+        self._piece.own(diagonal).addcmul_(bend, self._inside.squeeze(2))
 
     def push(self, vector: Tensor) -> Tensor:
         return self._to_cells(self._along(self._piece.own(vector)))
@@ -157,7 +160,9 @@ class _Product(Factors):
 
     def add_sweep(self, grid: Tensor, change: Tensor) -> None:
         piece = self._piece
-        now = self._factor * (self._log_slope * self._beyond.T.unsqueeze(-1)).exp()
+        now = self._factor
+        if self._beyond is not None:
+            now = now * (self._log_slope * self._beyond.T.unsqueeze(-1)).exp()
         without = (self._summed / now).transpose(0, 1)
 
         def summed(table: Tensor) -> Tensor:
@@ -166,8 +171,8 @@ class _Product(Factors):
                 return torch.bmm(without.transpose(0, 1), table[0].mT).transpose(0, 1)
             return (table * without.unsqueeze(2)).sum(3)
 
-        powers = _features(grid)[0][:, :7]
-        moved = summed(piece.table[:, :, :7]) @ powers.T
+        points = grid.unsqueeze(1)
+        moved = summed(piece.table[:, :, :7]) @ _powers(torch.ones_like(points), points).T
         for row, beyond in ((7, grid >= 1), (8, grid <= -1)):
             moved[..., beyond] = summed((piece.table[:, :, row, None] * grid[beyond, None]).exp())
         slope = contract(self._summed, self._by_member.mT).unsqueeze(-1)

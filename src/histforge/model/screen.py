@@ -36,8 +36,8 @@ _MOST_INFLATIONS = 4
 _LEAST_RETURN = 0.4
 # How many standard deviations from zero a revived factor starts.
 _REVIVAL = 6.0
-# A loss of convexity, or a doubled half deviance, that makes a small model suspect.
-_WOBBLE, _STRAINED = 0.2, 20.0
+# The loss of convexity, the deviance and the pull that make a small model suspect.
+_WOBBLE, _STRAINED, _STRONG_PULL = 0.2, 20.0, 2.0
 # Scattered starts vary this many of the least convex parameters. Where that is all of them and the
 # bins are few, the starts are both cheap and telling, so there are more, and on less suspicion.
 _SCATTERED_PARAMETERS, _FEW_BINS = 24, 60
@@ -123,12 +123,12 @@ class _Screen:
     def inflations(self) -> list[Restarts]:
         """Inflate each sample whose bins would gain more by it than the constraints lose."""
         shared, found = self.model.shared, []
-        now, prior, centre, free = (
-            part[:, None, None, :shared]
-            for part in (self.theta, self.expansion.prior, self.centre, self.free)
-        )
-        slope, total = self.expansion.slope[:, None, None], self.expansion.total[:, None, None]
         for moves in self.model.inflations:
+            now, prior, centre, free = (
+                part[:, None, None, :shared]
+                for part in (self.theta, self.expansion.prior, self.centre, self.free)
+            )
+            slope, total = self.expansion.slope[:, None, None], self.expansion.total[:, None, None]
             moved = (moves.point != 0) & free
             point = moves.point.where(moved, now)
             cost = (prior * (moves.point - centre).square() * moved).sum(3) / 2
@@ -156,7 +156,11 @@ class _Screen:
     def revivals(self) -> list[Restarts]:
         """Where free factors are near zero, move each parameter that would make them grow."""
         expansion = self.expansion
-        weak = self.factors & (self.theta.abs() < _REVIVAL / 2 * self.sigma)
+        weak = (
+            self.factors
+            & self.model.varied_factors
+            & (self.theta.abs() < _REVIVAL / 2 * self.sigma)
+        )
         if not len(rows := weak.any(1).nonzero()[:, 0]):
             return []
         theta = (self.theta + _REVIVAL * self.sigma).minimum(self.high).where(weak, self.theta)
@@ -175,11 +179,14 @@ class _Screen:
         convexity = (self.change / (self.rise + 1e-30)).where(self.open, math.inf).amin(2)
         small = (self.alphas.sum(1) <= _SCATTERED_PARAMETERS) & (self.model.bins <= _FEW_BINS)
         strained = self.budget[:, 0] > _STRAINED + 3 * self.model.bins
+        pulls = self.model.constraints.gaussian.take(
+            self.expansion.prior * (self.theta - self.centre) ** 2
+        )
         # A factor at zero beside a live one may be the loser of a close contest.
         dead = self.factors & (self.theta == 0)
-        others = [name != self.model.poi for name in self.model.names]
-        contest = dead[:, others].any(1) & (self.factors.sum(1) > 1)
+        contest = (dead & self.model.nuisances).any(1) & (self.factors.sum(1) > 1)
         suspect = suspect | (convexity.amin(1) < -_WOBBLE) | strained | contest
+        suspect |= (pulls > _STRONG_PULL**2).any(1)
         count = (suspect | thorough) * _SCATTERED_STARTS_OF_SMALL_MODELS
         count = (count * (1 + 2 * strained)).where(small, thorough * _SCATTERED_STARTS)
         if not count.any():
@@ -199,10 +206,8 @@ class _Screen:
         base = base.masked_fill(constrained & ~self.model.reach.isfinite() & (base < 0.2), 1.0)
         values = pattern[index, : columns.shape[1]] * spread[owner]
         spin = pattern[index].flip(1).gather(1, self.factors.cumsum(1)[owner] % pattern.shape[1])
-        columns, starts = (
-            columns[owner],
-            base[owner] * (spin * (self.factors & small[:, None])[owner]).exp(),
-        )
+        starts = base[owner] * (spin * (self.factors & small[:, None])[owner]).exp()
+        columns = columns[owner]
         values = values.where(self.alphas[owner].gather(1, columns), starts.gather(1, columns))
         return [Restarts(owner, starts.scatter_(1, columns, values))]
 
