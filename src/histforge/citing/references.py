@@ -57,7 +57,7 @@ REFERENCES = {reference.key: reference for reference in (
     Reference(
         "CMS:2024onh", "Combine's templates", "{CMS Collaboration}",
         "The CMS statistical analysis and combination tool: Combine",
-        2024, "Comput. Softw. Big Sci.", "8", "19", eprint="2404.06614",
+        2024, "Comput. Softw. Big Sci.", "8", "19", "10.1007/s41781-024-00121-4", "2404.06614",
     ),
     Reference(
         "Barlow:1993dm", "Finite simulated samples", "Barlow, R. and Beeston, C.",
@@ -88,7 +88,7 @@ REFERENCES = {reference.key: reference for reference in (
     Reference(
         "Araz:2023bwx", "Spey's likelihoods", "Araz, J. Y.",
         "Spey: smooth inference for reinterpretation studies",
-        2024, "SciPost Phys.", "16", "032", eprint="2307.06996",
+        2024, "SciPost Phys.", "16", "032", "10.21468/SciPostPhys.16.1.032", "2307.06996",
     ),
     Reference(
         "Junk:1999kv", "CLs", "Junk, T.",
@@ -156,7 +156,7 @@ REFERENCES = {reference.key: reference for reference in (
     Reference(
         "Demortier:2010sn", "Reference prior", "Demortier, L. and Jain, S. and Prosper, H. B.",
         "Reference priors for high energy physics",
-        2010, "Phys. Rev. D", "82", "034002", "10.1103/PhysRevD.82.034002", "1002.1111",
+        2010, "Phys. Rev. D", "82", "034002", eprint="1002.1111",
     ),
 )}
 # fmt: on
