@@ -105,3 +105,10 @@ def test_faults_are_refused_with_their_cause(step, message):
     with pytest.raises(hf.InputError, match=message):
         step(builder, channel, channel.sample("signal", [1, 2]).normfactor("mu"))
         builder.build()
+
+
+def test_one_channel_to_mask_needs_no_list():
+    builder = hf.WorkspaceBuilder()
+    for name in ("SR", "CR"):
+        builder.channel(name, [5]).sample("signal", [4]).normfactor("mu")
+    assert list(builder.build().compile(mask="CR").channels) == ["SR"]

@@ -207,6 +207,24 @@ def test_where_root_would_read_another_model(modifier, settings, name, tmp_path)
     assert hf.convert(document, "xml", approximate=[name], folder=tmp_path).format == "xml"
 
 
+def test_the_unused_branch_of_a_formula_may_have_no_value(tmp_path):
+    builder = hf.WorkspaceBuilder().parameter("k", init=-1, fixed=True)
+    channel = builder.channel("SR", [51, 48])
+    channel.sample("signal", [12, 11]).formula("mu * (k > 0 ? sqrt(k) : 2)")
+    channel.sample("background", [50, 52])
+    model = hf.convert(builder.parameter("mu").build(), "xml", folder=tmp_path).compile()
+    assert_allclose(model.expected_data(model.vector({"mu": 1})[None])[0], [74, 74])
+
+
+def test_several_pois_pass_through_xml(tmp_path):
+    source = from_parts([background(factors=("k",))], [Parameter("k", 1.0, 0.0, 5.0)], {})
+    spec = replace(source.spec(), poi=None, pois=("mu", "k"))
+    xml = hf.convert(hf.Workspace(SpecReading("test", "", {"m": spec})), "xml", folder=tmp_path)
+    assert xml.spec().pois == hf.convert(xml, "hs3").spec().pois == ("mu", "k")
+    with pytest.raises(hf.InputError, match="several parameters of interest: mu, k"):
+        hf.cls(xml.compile())
+
+
 def test_formulas_go_to_xml_but_not_to_pyhf(tmp_path):
     builder = hf.WorkspaceBuilder().parameter("k", init=0.5, fixed=True)
     channel = builder.channel("SR", [51, 48])

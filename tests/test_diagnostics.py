@@ -215,3 +215,8 @@ def test_results_of_a_model_with_no_nuisance_parameter(call):
 def test_bad_arguments(call, message):
     with pytest.raises(hf.InputError, match=message):
         call(hf.load(two_bin()).compile())
+
+
+def test_a_misspelt_option_of_the_goodness_of_fit_is_refused():
+    with pytest.raises(TypeError, match="ntoys"):
+        hf.goodness_of_fit(hf.counting_experiment([5], [50], [53]).compile(), ntoys=100)

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 import histforge as hf
-from histforge.formula import Formula, parse, to_text
+from histforge.formula import Formula, evaluate, parse, to_text
 from histforge.model import compile_specs
 from histforge.spec import Parameter
 from tests.scalar import formula_value
@@ -24,6 +24,7 @@ from tests.workspaces import counting
 def test_text_means_its_arithmetic(text, value):
     values = {"lambda": 3.0, "@0": 2.0, "x[1]": 5.0}
     assert formula_value(parse(text), values, 0) == pytest.approx(value)
+    assert evaluate(parse(text), values) == pytest.approx(value)
     assert parse(to_text(parse(text))) == parse(text)
 
 

@@ -139,5 +139,5 @@ def test_formula_longer_than_the_reader_takes_in_one_piece():
     ],
 )
 def test_refusal_names_the_approximation(changes, approximation):
-    with pytest.raises(hf.InputError, match=f"'fakes'.*'{approximation}'"):
+    with pytest.raises(hf.InputError, match=f"'fakes'.*--approximate {approximation}"):
         write_hs3({"main": with_sample(**changes)})

@@ -14,9 +14,13 @@ from scipy.stats import poisson
 import histforge as hf
 from histforge.inference.limits import SIGMA_QUANTILES
 from histforge.inference.toys import ratios
-from histforge.inference.toys.ensemble import Ensemble, draw, map_toys
+from histforge.inference.toys.ensemble import Ensemble, ToyRunner, draw
 from histforge.inference.toys.experiment import Experiment
 from tests.workspaces import counting, modifier, normsys, random_workspace, two_bin
+
+
+def map_toys(model, theta, count, seed, function, stream=0):
+    return ToyRunner(seed).run(model, [Ensemble(theta, count, function, stream)])[0]
 
 
 def one_bin(signal, background, observed, *modifiers, device="cpu"):

@@ -7,7 +7,7 @@ import math
 import re
 from collections.abc import Callable, Iterator, Mapping
 from functools import reduce
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from histforge.errors import InputError, suggest
 
@@ -37,6 +37,21 @@ _BINARY = ("+", "-", "*", "/", "pow", "min", "max", "<", "<=", ">", ">=")
 # Comparisons give 1 or 0, and where(a, b, c) is b if a is not 0, else c.
 ARITY = dict.fromkeys((*_UNARY, "erf"), 1) | dict.fromkeys(_BINARY, 2) | {"where": 3}
 
+# The other functions have the same name in NumPy.
+_IN_NUMPY = {
+    "+": "add",
+    "-": "subtract",
+    "*": "multiply",
+    "/": "divide",
+    "<": "less",
+    "<=": "less_equal",
+    ">": "greater",
+    ">=": "greater_equal",
+    "pow": "power",
+    "min": "minimum",
+    "max": "maximum",
+    "atan": "arctan",
+}
 _ALIASES = {"power": "pow", "fabs": "abs", "ln": "log"}
 _OPERATORS: dict[type, str] = {
     ast.Add: "+",
@@ -155,6 +170,20 @@ def parse(text: str, resolve: Callable[[str], Expression] = str) -> Expression:
         raise refuse("cannot be parsed") from None
     list(walk(expression))
     return expression
+
+
+def evaluate(expression: Expression, values: Mapping[str, Any]) -> Any:
+    """Return a formula's value for numbers or arrays; NaN or infinite where it has none."""
+    import numpy as np  # Loading a document does not wait for it.
+
+    if isinstance(expression, str):
+        return values[expression]
+    if not isinstance(expression, Call):
+        return np.array(expression.values) if isinstance(expression, PerBin) else expression
+    name, arguments = expression
+    function = np.vectorize(math.erf) if name == "erf" else getattr(np, _IN_NUMPY.get(name, name))
+    with np.errstate(all="ignore"):
+        return np.asarray(function(*(evaluate(each, values) for each in arguments)), dtype=float)
 
 
 def to_text(expression: Expression, names: Mapping[str, str] | None = None) -> str:

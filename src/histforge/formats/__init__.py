@@ -9,9 +9,8 @@ from typing import Any
 from histforge.errors import InputError
 from histforge.formats.base import Reading
 from histforge.formats.pyhf import PyhfReading
-from histforge.formats.text import Source, name_of, parse_json, read_bytes
+from histforge.formats.text import Source, first_character, name_of, parse_json, read_bytes
 
-_FIRST_CHARACTER = re.compile(rb"[^!-~]*([!-~]?)")
 _DATACARD_LINE = re.compile(rb"(?im)^[^!-~\n]*(imax|rate|process)[ \t]")
 
 
@@ -20,8 +19,7 @@ def read_source(
 ) -> Reading:
     """Read and check a file of any format."""
     content, file = read_bytes(source), name_of(source)
-    first = _FIRST_CHARACTER.match(content)
-    opening = first[1] if first else b""
+    opening = first_character(content)
     if opening == b"<":
         from histforge.formats.xml import read_xml
 

@@ -8,7 +8,8 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from histforge.errors import InputError, suggest
-from histforge.formats.modifiers import Modifiers, unused_name, width_of
+from histforge.formats.modifiers import Modifiers, width_of
+from histforge.formats.names import unused_name
 from histforge.formats.pyhf.writer import lumi_of
 from histforge.formats.xml.roles import Roles
 from histforge.formats.xml.variables import ALPHA_RANGE
@@ -68,20 +69,16 @@ def _constraints(spec: Spec, to: str) -> Spec:
     modifiers = Modifiers(spec, to)
     lumi = lumi_of(modifiers) if to == "pyhf" else Roles(modifiers).lumi
     parameters, terms = {}, _gamma_constraints(modifiers, to)
+    low, high = ALPHA_RANGE
     for name in modifiers.alphas:
         term = spec.constraints.get(name)
         if not isinstance(term, Gaussian) or term.sigma != 1 or (term.observed and to == "xml"):
-            parameters[name] = modifiers.parameters[name]._replace(low=-5.0, high=5.0)
+            parameters[name] = modifiers.parameters[name]._replace(low=low, high=high)
             terms[name] = _UNIT
     spec = _with(spec, parameters, terms)
-    in_formulas = {name for s in spec.samples() for f in s.formulas for name in f.parameters}
+    kept = {lumi, spec.poi, *modifiers.in_formulas, *modifiers.alphas}
     for name in modifiers.factors:
-        if name in spec.constraints and name not in {
-            lumi,
-            spec.poi,
-            *in_formulas,
-            *modifiers.alphas,
-        }:
+        if name in spec.constraints and name not in kept:
             spec = _factor_as_normsys(spec, modifiers.parameters[name])
     return spec
 
@@ -239,11 +236,7 @@ def _without_shifts(
 
 
 def _shift(sample: Sample, name: str, index: int, size: float) -> Morph:
-    before, value, after = (
-        sample.nominal[:index],
-        sample.nominal[index],
-        sample.nominal[index + 1 :],
-    )
+    before, (value, *after) = sample.nominal[:index], sample.nominal[index:]
     return Morph(name, (*before, value - size, *after), (*before, value + size, *after))
 
 
@@ -256,10 +249,8 @@ def _with_staterror(
     name, parameters, _, _ = term.bin_factors[0]
     gammas = []
     for index, parameter in enumerate(parameters):
-        total, error = (
-            abs(sum(at_start(samples, index))),
-            math.hypot(*at_start(term.quadrature, index)),
-        )
+        total = abs(sum(at_start(samples, index)))
+        error = math.hypot(*at_start(term.quadrature, index))
         gammas.append(parameter if total and error else "")
         if gammas[-1]:
             widths[parameter] = error * term.nominal[index] / total

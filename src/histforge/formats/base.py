@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import Any, Self
 
-from histforge.errors import InputError, suggest
+from histforge.errors import HistforgeWarning, InputError, suggest
 from histforge.spec import Spec
 
 
@@ -47,3 +48,9 @@ class Reading(ABC):
             remedy = suggest(measurement, self.measurements)
             raise InputError.of(f"no measurement {measurement!r}", remedy, file=self.file)
         return self.measurements.index(measurement)
+
+
+def read_again(kind: type[Reading], document: dict[str, Any], file: str) -> Reading:
+    """Unpickle a reading whose caches are keyed by object identity, which a copy does not keep."""
+    with warnings.catch_warnings(action="ignore", category=HistforgeWarning):
+        return kind(document, file)

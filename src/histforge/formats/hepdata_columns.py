@@ -12,7 +12,7 @@ from typing import Any
 import yaml
 
 from histforge.errors import InputError
-from histforge.formats.text import MAX_DEPTH, collector_paused, read_bytes
+from histforge.formats.text import MAX_DEPTH, collector_paused, decoded, read_bytes
 from histforge.simplified_spec import MAX_BINS
 
 MAX_YAML_BYTES = 2**26
@@ -139,16 +139,13 @@ def _documents(path: Path) -> list[dict[str, Any]]:
     if len(content) > MAX_YAML_BYTES:
         cause = f"larger than the limit of {MAX_YAML_BYTES // 2**20} MiB for YAML"
         raise InputError.of(cause, "Write the model in its JSON form", file=file)
+    text = decoded(content, file, "Unpack the record, or save it as UTF-8")
     try:
-        text = content.decode("utf-8-sig")
         _check_expansion(text, file)
         with collector_paused():
             documents = list(yaml.load_all(text, _LOADER))
     except InputError:
         raise
-    except UnicodeDecodeError as error:
-        cause = f"byte {error.start} is not UTF-8 text"
-        raise InputError.of(cause, "Unpack the record, or save it as UTF-8", file=file) from None
     except (yaml.YAMLError, ValueError) as error:
         cause = f"not valid YAML: {' '.join(str(error).split())}"
         raise InputError.of(cause, "Give HEPData's YAML download", file=file) from None

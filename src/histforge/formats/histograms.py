@@ -15,6 +15,7 @@ from histforge.extras import require
 
 Values = NDArray[np.float64]
 
+GIVE_BASEDIR = "Give the folder that relative paths start from with --basedir or basedir="
 _HISTOGRAM_CLASS = re.compile(r"TH[123][CSILFD]")
 
 
@@ -72,8 +73,7 @@ class HistogramFiles:
         if file not in self._open:
             uproot = require("uproot", "root")
             if not os.path.isfile(file):
-                remedy = "Give the folder that relative paths start from with --basedir or basedir="
-                raise InputError.of("no such ROOT file", remedy, file=file)
+                raise InputError.of("no such ROOT file", GIVE_BASEDIR, file=file)
             try:
                 # A path object and this handler keep uproot from taking the name for a URL.
                 directory = uproot.open(Path(file).absolute(), handler=uproot.MemmapSource)

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-import math
 from collections import Counter
-from collections.abc import Collection, Iterable
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from histforge.errors import InputError, Problem
+from histforge.formats.names import unused_name
+from histforge.formats.numbers import shared_out
 from histforge.spec import CODE4, CODE4P, BinFactors, Gaussian, Morph, Poisson, Sample, Spec
 
 _KINDS = {"shapefactor": type(None), "shapesys": Poisson, "staterror": Gaussian}
@@ -17,6 +18,19 @@ class InexactError(InputError):
     """A format cannot express a model. `approximations` names those that would help."""
 
     approximations: tuple[str, ...] = ()
+
+
+def inexact(target: str, refusals: Mapping[str, Sequence[str]], file: str) -> InexactError:
+    """Return the refusal of what a format lacks, given by the approximation that helps, or ""."""
+    problems = []
+    for approximation, (first, *others) in refusals.items():
+        cause = f"{target} cannot express {first}" + f" (and {len(others)} more)" * bool(others)
+        remedy = f"Accept the approximation with --approximate {approximation} or approximate="
+        remedy = remedy if approximation else "Convert to HS3, or use the file as it is"
+        problems.append(Problem(file=file, cause=cause, remedy=remedy))
+    error = InexactError(*problems)
+    error.approximations = tuple(filter(None, refusals))
+    return error
 
 
 class Carrier(NamedTuple):
@@ -45,14 +59,9 @@ class Vector(NamedTuple):
 
     def shares(self, widths: list[float]) -> list[list[float]]:
         """Return absolute uncertainties for each carrier that add up to relative `widths`."""
-        columns = []
-        for index, (width, total) in enumerate(zip(widths, self.totals, strict=True)):
-            weights = [c.uncertainties[index] if c.uncertainties else 0.0 for c in self.carriers]
-            if not any(weights):
-                weights = [abs(c.sample.nominal[index]) for c in self.carriers]
-            ratio = width * abs(total) / (math.hypot(*weights) or 1.0)
-            columns.append([w if math.isclose(ratio, 1) else w * ratio for w in weights])
-        return [list(row) for row in zip(*columns, strict=True)]
+        totals = (width * abs(total) for width, total in zip(widths, self.totals, strict=True))
+        yields = [carrier.sample.nominal for carrier in self.carriers]
+        return shared_out(totals, yields, [carrier.uncertainties for carrier in self.carriers])
 
 
 class Modifiers:
@@ -61,6 +70,7 @@ class Modifiers:
     Attributes:
         alphas: The parameters of histosys and normsys.
         factors: The parameters that multiply whole samples.
+        in_formulas: The parameters that formulas use.
     """
 
     def __init__(self, spec: Spec, target: str) -> None:
@@ -72,6 +82,7 @@ class Modifiers:
         samples = list(spec.samples())
         self.alphas = dict.fromkeys(m.parameter for s in samples for m in s.morphs + s.scales)
         self.factors = dict.fromkeys(name for sample in samples for name in sample.factors)
+        self.in_formulas = {n for sample in samples for f in sample.formulas for n in f.parameters}
         self.vectors: list[Vector] = []
         self._target = target
         self._refusals: dict[str, list[str]] = {}
@@ -113,18 +124,7 @@ class Modifiers:
             if isinstance(term, Gaussian) and term.sigma_below not in (None, term.sigma):
                 self.refuse(f"the two-piece Gaussian constraint of {name!r}", "constraints")
         if self._refusals:
-            error = InexactError(*(self._problem(*item) for item in self._refusals.items()))
-            error.approximations = tuple(filter(None, self._refusals))
-            raise error
-
-    def _problem(self, approximation: str, found: list[str]) -> Problem:
-        more = f" (and {len(found) - 1} more)" if len(found) > 1 else ""
-        remedy = f"Accept the approximation with --approximate {approximation} or approximate="
-        return Problem(
-            file=self.spec.source,
-            cause=f"{self._target} cannot express {found[0]}{more}",
-            remedy=remedy if approximation else "Convert to HS3, or use the file as it is",
-        )
+            raise inexact(self._target, self._refusals, self.spec.source)
 
     def _check_sample(self, sample: Sample, owner: str, floor: float | None) -> None:
         odd = [m.parameter for m in sample.morphs if m.curve != CODE4P]
@@ -202,14 +202,6 @@ def width_of(constraint: Gaussian | Poisson | None) -> float:
     if isinstance(constraint, Poisson):
         return float(constraint.scale**-0.5)
     return constraint.sigma if constraint else 0.0
-
-
-def unused_name(wishes: Iterable[str], taken: Collection[str]) -> str:
-    """Return the first wish that is free, or else the last one with a number."""
-    for name in wishes:
-        if name not in taken:
-            return name
-    return next(new for n in range(2, len(taken) + 3) if (new := f"{name}_{n}") not in taken)
 
 
 def differing_measurements(first: str, other: str, target: str, file: str) -> InputError:

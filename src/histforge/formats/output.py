@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import shutil
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -31,3 +31,15 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
     except OSError as error:
         cause, file = f"cannot be written: {error.strerror or error}", os.fspath(path)
         raise InputError.of(cause, "Give a path in a writable folder", file=file) from None
+
+
+def write_whole(path: Path, parts: Iterable[str]) -> None:
+    """Write a file so that a kill leaves either the old one or all of the new one."""
+    with (
+        replacing(path) as draft,
+        draft.open("w", encoding="utf-8", errors="backslashreplace", newline="") as stream,
+    ):
+        stream.writelines(parts)
+        if draft.is_file():
+            stream.flush()
+            os.fsync(stream.fileno())

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import reprlib
-from collections.abc import Iterable
+from collections.abc import Callable, Container, Iterable
 from functools import cache
 from importlib.resources import files
 from itertools import islice
@@ -51,6 +51,33 @@ def validate(value: Any, schema: str, file: str) -> None:
     errors = jsonschema.Draft202012Validator(load_schema(schema)).iter_errors(value)
     if problems := [_explain(error, file) for error in islice(errors, MOST_PROBLEMS_SOUGHT)]:
         raise InputError(*dict.fromkeys(problems))
+
+
+def validate_model(
+    document: Any, schema: str, file: str, *, channels: str, stand_in: Any, known: Container[int]
+) -> None:
+    """Validate a document that is mostly samples, and spend no time on those that are fine.
+
+    Args:
+        channels: The key of the list whose entries have "samples".
+        stand_in: A small valid sample.
+        known: The `id` of each sample that has passed before.
+    """
+
+    def sparing(value: Any, is_fine: Callable[[Any], bool]) -> Any:
+        if not (isinstance(value, dict) and isinstance(value.get(channels), list)):
+            return value
+        entries = [
+            entry | {"samples": [stand_in if is_fine(each) else each for each in entry["samples"]]}
+            if isinstance(entry, dict) and isinstance(entry.get("samples"), list)
+            else entry
+            for entry in value[channels]
+        ]
+        return value | {channels: entries}
+
+    unseen = sparing(document, lambda sample: id(sample) in known)
+    if not is_valid(unseen, schema):
+        validate(sparing(unseen, lambda sample: is_valid(sample, f"{schema}#sample")), schema, file)
 
 
 def pointer_to(path: Iterable[str | int]) -> str:

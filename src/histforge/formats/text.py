@@ -7,6 +7,7 @@ import gzip
 import io
 import json
 import os
+import re
 import sys
 import zlib
 from collections.abc import Iterator, Mapping
@@ -17,6 +18,7 @@ from histforge.errors import InputError
 
 MAX_BYTES = 2**30
 MAX_DEPTH = 64
+_PRINTABLE = re.compile(rb"[!-~]")
 
 Source = str | os.PathLike[str] | IO[bytes] | IO[str] | Mapping[str, Any] | list[Any]
 
@@ -49,7 +51,7 @@ def read_bytes(source: Source) -> bytes:
         if source == "-":
             source = sys.stdin.buffer
         if isinstance(source, str | os.PathLike):
-            _check_size(os.stat(source).st_size, file)
+            check_size(os.stat(source).st_size, file)
             with open(source, "rb") as stream:
                 content = _read_within_limit(stream, file)
         else:
@@ -64,6 +66,20 @@ def read_bytes(source: Source) -> bytes:
         cause = f"cannot be read: {getattr(error, 'strerror', None) or error}"
         raise InputError.of(cause, "Give a readable, complete file", file=file) from None
     return content
+
+
+def first_character(content: bytes) -> bytes:
+    """Return the first printable ASCII character, which tells JSON from XML and from tables."""
+    found = _PRINTABLE.search(content)
+    return found[0] if found else b""
+
+
+def decoded(content: bytes, file: str, remedy: str) -> str:
+    """Return UTF-8 text, without a byte order mark."""
+    try:
+        return content.decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise InputError.of(f"byte {error.start} is not UTF-8 text", remedy, file=file) from None
 
 
 def parse_json(content: bytes, file: str) -> Any:
@@ -114,11 +130,12 @@ def _read_within_limit(stream: IO[Any] | gzip.GzipFile, file: str) -> bytes:
     while block := stream.read(2**24):
         blocks.append(block.encode() if isinstance(block, str) else block)
         size += len(block)
-        _check_size(size, file)
+        check_size(size, file)
     return b"".join(blocks)
 
 
-def _check_size(size: int, file: str) -> None:
+def check_size(size: int, file: str) -> None:
+    """Refuse a file that is larger than the limit."""
     if size > MAX_BYTES:
         cause = f"larger than the limit of {MAX_BYTES // 2**20} MiB"
         raise InputError.of(cause, "Check that this is the right file, or split it", file=file)

@@ -13,8 +13,7 @@ from torch import Tensor
 from histforge.inference.best_fit import BestFit, Bounds
 from histforge.inference.hypothesis import check_choice
 from histforge.inference.interval_ends import interval_ends
-from histforge.inference.ranking import measured_column
-from histforge.inference.selection import Names, index_tensor, mask_of
+from histforge.inference.selection import Names, index_tensor, mask_of, measured_column
 from histforge.model import BinnedModel, Model
 from histforge.result import Result, Table, plain, second_minimum_note
 

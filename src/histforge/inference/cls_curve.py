@@ -15,6 +15,7 @@ from torch.special import log_ndtr
 from histforge.inference.asymptotics import SIGMAS, UpperStatistic, log_tails
 from histforge.inference.best_fit import share_basins
 from histforge.inference.fitter import Fitter, join, twice_difference
+from histforge.inference.grids import Array, check_points, checked_axis, neighbours
 from histforge.inference.hypothesis import (
     Expectation,
     Hypothesis,
@@ -24,7 +25,6 @@ from histforge.inference.hypothesis import (
     out_of_order,
 )
 from histforge.inference.limits import UpperLimit, asymptotic_limit
-from histforge.inference.profiles import Array, check_points, checked_axis, neighbours
 from histforge.model import Model
 from histforge.result import SIGMA_LABELS, Result, Table, plain, second_minimum_note
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
+from concurrent.futures import Executor
 from dataclasses import dataclass
 from itertools import product
 from typing import Any
@@ -13,11 +14,12 @@ from numpy.typing import ArrayLike, NDArray
 
 from histforge.errors import InputError
 from histforge.inference.best_fit import BestFit, Bounds
+from histforge.inference.grids import Array
 from histforge.inference.intervals import significance_of
 from histforge.inference.profiles import likelihood_scan
 from histforge.inference.selection import Names, index_tensor
 from histforge.inference.toys.belt import Belt
-from histforge.inference.toys.ensemble import Array, ToyRunner, check_count
+from histforge.inference.toys.ensemble import ToyRunner, check_count
 from histforge.inference.toys.tails import ToyCounts
 from histforge.model import Model
 from histforge.result import Result, Table, plain, second_minimum_note
@@ -125,7 +127,9 @@ def feldman_cousins(
     points: int = _POINTS,
     bounds: Bounds | None = None,
     global_search: bool = True,
-    **running: Any,
+    workers: int | None = None,
+    executor: Executor | None = None,
+    scheduler: str | None = None,
 ) -> FeldmanCousins:
     """Return the values of one or two parameters that a two-sided test with toys accepts.
 
@@ -137,13 +141,13 @@ def feldman_cousins(
         values: The only values to test, by name. Otherwise an interval's ends are refined.
         ranges: The ends of the first grid, by name, which has `points` values along each axis.
         bounds: Physical bounds by name. The POI's are 0 and none unless it is named here.
-        running: `workers`, `executor` or `scheduler`, as in `cls`.
+        workers: As in `cls`, with `executor` and `scheduler`.
     """
     z = significance_of(cl)
     check_count(toys)
     if toys < (least := math.ceil(_LEAST_TAIL / min(cl, 1 - cl) - 1e-6)):
         raise InputError.of(f"{toys} toys cannot test at {100 * cl:g}% CL", f"Give {least} or more")
-    runner = ToyRunner(seed, global_search, **running)
+    runner = ToyRunner(seed, global_search, workers, executor, scheduler)
     bounds = dict(bounds or {})
     if model.poi in model.names and float(model.low[0, model.names.index(model.poi)]) < 0:
         bounds.setdefault(model.poi, (0.0, None))

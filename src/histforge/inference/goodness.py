@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from concurrent.futures import Executor
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -14,8 +15,9 @@ from torch import Tensor
 from histforge.errors import FitError, InputError
 from histforge.inference.best_fit import BestFit, Bounds
 from histforge.inference.fitter import Fitter
-from histforge.inference.profiles import Array
-from histforge.inference.toys.ensemble import check_count, map_toys
+from histforge.inference.grids import Array
+from histforge.inference.toys.ensemble import Ensemble, ToyRunner, check_count
+from histforge.inference.toys.tails import Probability, probability_of
 from histforge.inference.two_sided import log_chi2_tail
 from histforge.model import Model
 from histforge.result import Result, Table, plain, probability_text, second_minimum_note
@@ -61,21 +63,17 @@ class GoodnessOfFit(Result):
     @property
     def is_bound(self) -> bool:
         """Whether no toy fits as badly, so that `p_value` is an upper bound at 95% CL."""
-        return self.toys > 0 and self._tail() == 0
+        return self.toys > 0 and self._from_toys().is_bound
 
     @property
     def p_value(self) -> float:
         """The share of toys that fit no better, or else the χ² p-value."""
-        if not self.toys:
-            return self.asymptotic_p
-        return 1 - 0.05 ** (1 / self.toys) if self.is_bound else self._tail() / self.toys
+        return self._from_toys().value if self.toys else self.asymptotic_p
 
     @property
     def p_error(self) -> float | None:
         """The Monte Carlo error of a p-value from toys."""
-        if not self.toys or self.is_bound:
-            return None
-        return math.sqrt(self.p_value * (1 - self.p_value) / self.toys)
+        return self._from_toys().error if self.toys and not self.is_bound else None
 
     def to_dict(self) -> dict[str, Any]:
         derived = ("p_value", "p_error", "is_bound", "asymptotic_p", "toys", "failed_toys")
@@ -104,9 +102,10 @@ class GoodnessOfFit(Result):
         size = f"{self.statistic:.4g} for {self.degrees_of_freedom} degrees of freedom"
         return f"<GoodnessOfFit {size}, {self.p_text()}>"
 
-    def _tail(self) -> int:
+    def _from_toys(self) -> Probability:
         values = np.empty(0) if self.toy_statistics is None else self.toy_statistics
-        return int((values >= self.statistic - _TIE * (1 + self.statistic)).sum())
+        hits = int((values >= self.statistic - _TIE * (1 + self.statistic)).sum())
+        return probability_of(hits, self.toys)
 
 
 def goodness_of_fit(
@@ -116,14 +115,16 @@ def goodness_of_fit(
     seed: int = 0,
     bounds: Bounds | None = None,
     global_search: bool = True,
-    **running: Any,
+    workers: int | None = None,
+    executor: Executor | None = None,
+    scheduler: str | None = None,
 ) -> GoodnessOfFit:
     """Return the saturated statistic and its p-value. The POI floats unless it is fixed.
 
     Args:
         toys: Take the p-value from this many toys, drawn at the best fit with their auxiliary data.
-        running: `workers`, `executor` or `scheduler`, for the toys. The other arguments are those
-            of `interval`.
+        workers: As in `cls`, with `executor` and `scheduler`. The other arguments are those of
+            `interval`.
     """
     if toys is not None:
         check_count(toys)
@@ -154,9 +155,8 @@ def goodness_of_fit(
     # Tensors of a finished fit go to workers as ordinary ones.
     point, idle, expected = point.clone(), idle.clone(), expected.clone()
     function = partial(_toy_statistic, point, idle, expected)
-    values = map_toys(
-        best.model, point, toys, seed, function, global_search=global_search, **running
-    )
+    runner = ToyRunner(seed, global_search, workers, executor, scheduler)
+    (values,) = runner.run(best.model, [Ensemble(point, toys, function)])
     result = replace(result, toy_statistics=values, seed=seed)
     if not result.toys:
         raise FitError("The fit failed on every toy. Fix or bound what the data cannot determine.")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from concurrent.futures import Executor
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -14,10 +15,10 @@ from torch import Tensor
 from histforge.errors import InputError
 from histforge.inference.best_fit import Bounds
 from histforge.inference.fitter import Fitter
+from histforge.inference.grids import Array, checked_axis
 from histforge.inference.hypothesis import Expectation, check_choice, check_strength, free_fits
 from histforge.inference.intervals import ONE_SIGMA, significance_of
-from histforge.inference.profiles import checked_axis
-from histforge.inference.toys.ensemble import Array, Ensemble, ToyRunner, check_count
+from histforge.inference.toys.ensemble import Ensemble, ToyRunner, check_count
 from histforge.inference.toys.ratios import BEST, VALUE, ProfileRatio
 from histforge.inference.toys.tails import ToyCounts
 from histforge.model import Model
@@ -107,7 +108,9 @@ def injection_test(
     expected: Expectation = "postfit",
     bounds: Bounds | None = None,
     global_search: bool = True,
-    **running: Any,
+    workers: int | None = None,
+    executor: Executor | None = None,
+    scheduler: str | None = None,
 ) -> Injection:
     """Fit toys that hold a known signal, and return the bias, the pulls and the coverage.
 
@@ -118,14 +121,14 @@ def injection_test(
         expected: Whether the toys' nuisance parameters are fitted to the data, or nominal.
         bounds: Physical bounds by name. Unless it is named here, the fitted POI may fall below 0,
             where a bound would be a bias in itself.
-        running: `workers`, `executor` or `scheduler`, as in `cls`.
+        workers: As in `cls`, with `executor` and `scheduler`.
     """
     z, strengths = significance_of(cl), checked_axis(mu, "the injected signal").tolist()
     check_choice(expected, Expectation, "a kind of expectation")
     check_count(toys)
     if toys < 2:
         raise InputError.of("one toy has no spread", "Give 2 or more")
-    runner = ToyRunner(seed, global_search, **running)
+    runner = ToyRunner(seed, global_search, workers, executor, scheduler)
     truth = model if truth is None else truth
     _check_layout(model, truth)
     column, bounded = model.poi_index, model.poi in (bounds or {})

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
+from concurrent.futures import Executor
 from dataclasses import dataclass
 from typing import Any, Literal
 
 import numpy as np
 
 from histforge.errors import FitError, InputError
+from histforge.inference.grids import Array
 from histforge.inference.hypothesis import check_choice
-from histforge.inference.toys.ensemble import Array, Ensemble, ToyRunner, check_count
+from histforge.inference.toys.ensemble import Ensemble, ToyRunner, check_count
 from histforge.inference.toys.experiment import RESOLUTION, Experiment
 from histforge.inference.toys.family import Family
 from histforge.inference.toys.ratios import VALUE
@@ -105,7 +107,9 @@ def look_elsewhere(
     seed: int = 0,
     level: float = 0.5,
     global_search: bool = True,
-    **running: Any,
+    workers: int | None = None,
+    executor: Executor | None = None,
+    scheduler: str | None = None,
 ) -> LookElsewhere:
     """Return the global p-value of the largest excess over a set of signals.
 
@@ -116,14 +120,17 @@ def look_elsewhere(
             continuous parameter, such as a mass.
         toys: By default 1000, or 200 for upcrossings.
         level: The value of q0 at which upcrossings are counted.
-        running: `workers`, `executor` or `scheduler`, as in `cls`.
+        workers: As in `cls`, with `executor` and `scheduler`.
     """
     check_choice(method, Method, "a method for the look-elsewhere effect")
     toys = _DEFAULT_TOYS[method] if toys is None else toys
     check_count(toys)
     if not 0 < level < math.inf:
         raise InputError.of(f"upcrossings of {level} cannot be counted", "Give a level above 0")
-    runner, (named, notes) = ToyRunner(seed, global_search, **running), _testable(models)
+    runner, (named, notes) = (
+        ToyRunner(seed, global_search, workers, executor, scheduler),
+        _testable(models),
+    )
     experiments = {name: _experiment(name, model, global_search) for name, model in named.items()}
     q0 = {name: experiment.observed for name, experiment in experiments.items()}
     name = max(q0, key=q0.__getitem__)

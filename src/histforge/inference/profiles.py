@@ -10,21 +10,19 @@ from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 from torch import Tensor
 
 from histforge.errors import InputError, suggest
 from histforge.inference.best_fit import BestFit, Bounds, share_basins
 from histforge.inference.fitter import twice_difference
+from histforge.inference.grids import Array, check_points, checked_axis, neighbours
 from histforge.inference.interval_ends import interval_ends
 from histforge.inference.intervals import ONE_SIGMA, significance_of
 from histforge.inference.selection import Names, index_tensor, mask_of, select
 from histforge.model import Model
 from histforge.result import Result, Table, plain, second_minimum_note
 
-Array = NDArray[np.float64]
-
-MOST_POINTS = 10**5
 LEVELS = (ONE_SIGMA, 0.95)
 # By dimension: how many σ the default range spans each way, and its number of points.
 _SPAN = {1: 3.0, 2: 3.2}
@@ -192,31 +190,6 @@ def likelihood_scan(
             second_minimum=best.fitter.second_minimum(),
             notes=best.notes() + notes,
         )
-
-
-def checked_axis(values: ArrayLike, name: str) -> Array:
-    """Return the values of a scan in order, or refuse them."""
-    try:
-        axis = np.unique(np.asarray(values, dtype=float))
-    except (TypeError, ValueError):
-        axis = np.array([math.nan])
-    if not (0 < len(axis) <= MOST_POINTS and np.isfinite(axis).all()):
-        remedy = f"Give from 1 to {MOST_POINTS:,} finite numbers"
-        raise InputError.of(f"{name!r} cannot be scanned over these values", remedy)
-    return axis
-
-
-def check_points(count: int) -> None:
-    """Refuse a number of points that makes no scan."""
-    if not (isinstance(count, int | np.integer) and 2 <= count <= MOST_POINTS):
-        remedy = f"Give a whole number from 2 to {MOST_POINTS:,} in all"
-        raise InputError.of(f"a scan cannot have {count!r} points", remedy)
-
-
-def neighbours(rows: Tensor) -> Tensor:
-    """Return the entries of a grid that lie side by side, shape (2, pair)."""
-    lines = (rows.movedim(axis, 0) for axis in range(rows.dim()))
-    return torch.cat([torch.stack([line[:-1], line[1:]]).flatten(1) for line in lines], 1)
 
 
 def _checked_grid(

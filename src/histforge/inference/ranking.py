@@ -9,12 +9,11 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from histforge.errors import InputError
 from histforge.inference.best_fit import BestFit, Bounds
 from histforge.inference.hypothesis import check_choice
 from histforge.inference.interval_ends import interval_ends
 from histforge.inference.pulls import Pull, pulls_at
-from histforge.inference.selection import Names, mask_of, select
+from histforge.inference.selection import Names, mask_of, measured_column
 from histforge.model import Model
 from histforge.result import Result, Table, plain, second_minimum_note
 
@@ -95,14 +94,6 @@ class Ranking(Result):
     def __repr__(self) -> str:
         top = "".join(f", first {each.name} ({each.size:.3g})" for each in self.impacts[:1])
         return f"<Ranking of {len(self.impacts)} parameters for {self.poi}{top}>"
-
-
-def measured_column(model: Model, poi: str | None) -> int:
-    """Return the position of the one parameter that a diagnostic is about."""
-    columns = select(model, poi)
-    if len(columns) != 1:
-        raise InputError.of(f"{poi!r} names {len(columns)} parameters", "Name exactly one")
-    return columns[0]
 
 
 def ranking(

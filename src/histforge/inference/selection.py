@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from histforge.errors import InputError, suggest
+from histforge.formats.names import as_names
 from histforge.model import Model
 from histforge.model.base import vector_families
 
@@ -29,7 +30,7 @@ def select(model: Model, patterns: Names | None) -> list[int]:
     known |= vector_families(model.names) | {name: model.columns(name) for name in model.groups}
     known |= {name: [index] for name, index in position.items()}
     columns: list[int] = []
-    for pattern in [patterns] if isinstance(patterns, str) else patterns:
+    for pattern in as_names(patterns):
         if not isinstance(pattern, str):
             raise InputError.of(f"{pattern!r} is not a parameter's name", "Give names as text")
         if pattern in known:
@@ -41,6 +42,14 @@ def select(model: Model, patterns: Names | None) -> list[int]:
             raise InputError.of(f"no parameter matches {pattern!r}", suggest(pattern, known))
         columns += found
     return list(dict.fromkeys(columns))
+
+
+def measured_column(model: Model, poi: str | None) -> int:
+    """Return the position of the one parameter that a diagnostic is about."""
+    columns = select(model, poi)
+    if len(columns) != 1:
+        raise InputError.of(f"{poi!r} names {len(columns)} parameters", "Name exactly one")
+    return columns[0]
 
 
 def mask_of(model: Model, patterns: Names) -> Tensor:

@@ -10,20 +10,19 @@ from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from histforge.errors import InputError, suggest
+from histforge.formats.names import as_names
 from histforge.formats.text import Source
 from histforge.inference.fit import fit
+from histforge.inference.grids import Array
 from histforge.inference.limits import UpperLimit, asymptotic_limit
 from histforge.model import ChannelModel, compile_specs
 from histforge.result import SIGMA_LABELS, Result, Table, plain
-from histforge.simplified_spec import INPUTS, MAX_BINS, inputs_for
+from histforge.simplified_spec import MAX_BINS, check_kind, inputs_for
 from histforge.spec import Channel, Sample, Spec
 from histforge.workspace import Workspace, load
-
-Array = NDArray[np.float64]
 
 MAX_DRAWS = 2**20
 # A channel is a control region if its signal share is below this fraction of the largest.
@@ -109,10 +108,7 @@ def simplify(
             otherwise those whose share of signal is under a fifth of the largest.
         draws: How many parameter vectors to draw.
     """
-    if kind not in INPUTS:
-        raise InputError.of(
-            f"{kind!r} is not a kind of simplified likelihood", suggest(kind, INPUTS)
-        )
+    check_kind(kind)
     if not 100 <= draws <= MAX_DRAWS or seed < 0:
         remedy = f"Give 100 to {MAX_DRAWS} draws, and a seed of 0 or more"
         raise InputError.of(f"{draws} draws with the seed {seed} cannot be made", remedy)
@@ -150,7 +146,7 @@ def simplify(
 def _choose_controls(model: ChannelModel, given: Sequence[str] | None) -> tuple[str, ...]:
     column = model.poi_index
     if given is not None:
-        given = [given] if isinstance(given, str) else given
+        given = as_names(given)
         for name in set(given).difference(model.channels):
             raise InputError.of(f"no channel {name!r}", suggest(name, model.channels))
         return tuple(name for name in model.channels if name in given)

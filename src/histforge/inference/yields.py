@@ -12,8 +12,8 @@ from torch import Tensor
 
 from histforge.errors import InputError, suggest
 from histforge.inference.best_fit import BestFit, Bounds
+from histforge.inference.grids import Array
 from histforge.inference.hypothesis import Expectation, check_choice
-from histforge.inference.profiles import Array
 from histforge.model import Model
 from histforge.result import Result, Table, plain, second_minimum_note
 

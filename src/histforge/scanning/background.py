@@ -11,6 +11,7 @@ import torch
 
 from histforge.errors import InputError
 from histforge.formats.lowered import SpecReading
+from histforge.formats.names import as_names
 from histforge.inference.asymptotics import CLs, Discovery
 from histforge.inference.calculators import cls, discovery, upper_limit
 from histforge.inference.fitter import Fitter
@@ -50,13 +51,9 @@ class Background:
         interpolation: Mapping[str, str] | None,
         verify: bool,
     ) -> None:
-        self.workspace, self.measurement, self.poi, self.device = (
-            workspace,
-            measurement,
-            poi,
-            device,
-        )
-        self.drop, self.patches = tuple(drop), tuple(patches)
+        self.workspace, self.measurement, self.poi = workspace, measurement, poi
+        self.device = device
+        self.drop, self.patches = as_names(drop), tuple(patches)
         self.interpolation, self.verify = dict(interpolation or {}), verify
         self._whole = workspace.reading.spec(measurement, poi, interpolation)
         self.bins = bins_of(self._whole.without(self.drop))
@@ -248,7 +245,6 @@ def prepare(
             The other arguments are those of `Workspace.compile`.
     """
     loaded = workspace.workspace if isinstance(workspace, Region) else load(workspace)
-    drop = [drop] if isinstance(drop, str) else drop
     given = [patches] if isinstance(patches, str | os.PathLike | Patch) else patches
     extra = [load_patch(patch) for patch in given]
     return Background(loaded, measurement, poi, device, drop, extra, interpolation, verify)

@@ -10,7 +10,7 @@ from dataclasses import replace
 from typing import Any
 
 from histforge.errors import HistforgeWarning, InputError, suggest
-from histforge.formats.text import name_of, parse_json, read_bytes
+from histforge.formats.text import first_character, name_of, parse_json, read_bytes
 from histforge.scanning.results import Scan
 from histforge.scanning.rows import Row
 from histforge.scanning.spreadsheet import Sheet
@@ -75,7 +75,7 @@ class CrossSections:
 
     def _read(self, source: Any) -> Mapping[Any, Any]:
         content = read_bytes(source)
-        if content.removeprefix(b"\xef\xbb\xbf").lstrip().startswith(b"{"):
+        if first_character(content) == b"{":
             return parse_json(content, self.file)
         sheet = Sheet(content, self.file, _is_header, "name,cross_section")
         keys = [keyword(heading) for heading in sheet.header]

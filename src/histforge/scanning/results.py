@@ -13,7 +13,7 @@ from typing import Any, SupportsIndex
 from histforge.errors import InputError, suggest
 from histforge.extras import require
 from histforge.formats import schema
-from histforge.formats.output import replacing
+from histforge.formats.output import write_whole
 from histforge.formats.text import Source, read_json
 from histforge.inference.limits import SIGMA_QUANTILES
 from histforge.result import Result, Table, probability_text
@@ -178,18 +178,6 @@ def json_list(rows: Iterable[Any]) -> Iterator[str]:
     for index, row in enumerate(rows):
         yield (",\n" if index else "\n") + json.dumps(row, sort_keys=True)
     yield "\n]\n"
-
-
-def write_whole(path: Path, parts: Iterable[str]) -> None:
-    """Write a file so that a kill leaves either the old one or all of the new one."""
-    with (
-        replacing(path) as draft,
-        draft.open("w", encoding="utf-8", errors="backslashreplace", newline="") as stream,
-    ):
-        stream.writelines(parts)
-        if draft.is_file():
-            stream.flush()
-            os.fsync(stream.fileno())
 
 
 def _best(rows: list[Row]) -> Row:

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from histforge.errors import InputError, suggest
+from histforge.formats.names import as_names
 from histforge.inference.asymptotics import UpperStatistic
 from histforge.inference.hypothesis import Expectation
 from histforge.model.base import resolve_device
@@ -126,8 +127,7 @@ def _jobs(workspace: Any, signals: Any, region: Any, preparation: dict[str, Any]
     else:
         regions = [workspace]
     given = None if signals is None else load_signals(signals)
-    drop = preparation["drop"]
-    drop = [drop] if isinstance(drop, str) else drop
+    drop = as_names(preparation["drop"])
     if len(regions) == 1:
         return {"": _job(regions[0], given, preparation)}
     # A channel to drop need only be in one of the regions.
@@ -175,7 +175,7 @@ def _any_given(options: Mapping[str, Any]) -> bool:
 
 
 def _select(jobs: Jobs, names: Collection[str]) -> Jobs:
-    wanted = {names} if isinstance(names, str) else set(names)
+    wanted = set(as_names(names))
     if not wanted:
         return jobs
     known = [name for _, signals in jobs.values() for name in signals.names]

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import re
 import warnings
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -13,11 +12,12 @@ from pathlib import Path
 from typing import Any
 
 from histforge.errors import HistforgeWarning, InputError, suggest
-from histforge.formats.text import name_of, read_bytes, read_json
+from histforge.formats.names import as_names
+from histforge.formats.text import first_character, name_of, read_bytes, read_json
 from histforge.scanning import signal_tables as tables
 from histforge.scanning.table import BoundGrid, Grid
 from histforge.scanning.yields import Yields, bins_of
-from histforge.workspace import Patch, PatchSet, Workspace, load, load_patch
+from histforge.workspace import Patch, PatchSet, load, load_patch
 from histforge.workspace.archive import Region, is_archive, open_archive
 from histforge.workspace.packed import is_litter
 from histforge.workspace.patch import patch_from_document
@@ -25,8 +25,6 @@ from histforge.workspace.patch_files import PatchFile, identify, is_json_name, k
 
 Point = Patch | PatchFile | Yields
 Part = Sequence[Point] | Grid | BoundGrid
-
-_OPENS_AS_JSON = re.compile(rb"[^!-~]*[\[{]")
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
@@ -74,7 +72,7 @@ class Signals:
 
     def select(self, names: Collection[str]) -> Signals:
         """Return only the points with these names."""
-        wanted = {names} if isinstance(names, str) else set(names)
+        wanted = set(as_names(names))
         for name in sorted(wanted.difference(self.names)):
             raise InputError.of(f"no point {name!r}", suggest(name, self.names))
         return replace(self, parts=tuple(_selected(part, wanted) for part in self.parts))
@@ -96,7 +94,7 @@ class Signals:
         """
         from histforge.scanning.patchsets import PatchWriter
 
-        loaded: Workspace = load(workspace)
+        loaded, drop = load(workspace), as_names(drop)
         writer = PatchWriter(loaded, measurement, poi, drop)
         signals = self.bind(bins_of(loaded.reading.spec(measurement, poi)), drop)
         return writer.patchset(list(signals), signals.labels, description, hepdata)
@@ -179,7 +177,7 @@ def _load(source: Any) -> Signals:
 def _from_file(source: Any) -> Signals:
     content, file = read_bytes(source), name_of(source)
     is_loose = Path(file).name.startswith("patch.") and Path(file).name != "patch.json"
-    if not (is_loose or _OPENS_AS_JSON.match(content)):
+    if not (is_loose or first_character(content) in (b"[", b"{")):
         return Signals(parts=(tables.from_csv(content, file),))
     kind, document = ("patch", None) if is_loose else identify(content, file)
     if kind == "patch":  # A file is read again in its turn, so that thousands need no memory.

@@ -9,6 +9,7 @@ import warnings
 from collections.abc import Callable, Iterable, Sequence
 
 from histforge.errors import HistforgeWarning, InputError
+from histforge.formats.text import decoded
 
 _DELIMITERS = ",;\t"
 _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?|[+-]?(nan|inf)", re.I | re.A)
@@ -32,11 +33,7 @@ class Sheet:
         self, content: bytes, file: str, is_header: Callable[[list[str]], bool], example: str
     ) -> None:
         self.file = file
-        try:
-            text = content.decode("utf-8-sig")
-        except UnicodeDecodeError as error:
-            cause = f"byte {error.start} is not UTF-8 text"
-            raise InputError.of(cause, "Save the table as CSV UTF-8", file=file) from None
+        text = decoded(content, file, "Save the table as CSV UTF-8")
         found = list(filter(None, (_find(text, each, is_header) for each in _DELIMITERS)))
         if not found:
             cause = "this is neither JSON nor a table with a header" if text.strip() else "is empty"

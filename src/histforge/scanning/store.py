@@ -17,10 +17,11 @@ from typing import Any
 from histforge import __version__
 from histforge.errors import HistforgeWarning, InputError
 from histforge.formats.lowered import SpecReading
+from histforge.formats.output import write_whole
 from histforge.formats.text import parse_json, read_bytes
 from histforge.scanning.background import Background
 from histforge.scanning.batch import Settings
-from histforge.scanning.results import Scan, checked_rows, is_csv, json_list, write_whole
+from histforge.scanning.results import Scan, checked_rows, is_csv, json_list
 from histforge.scanning.rows import OK, Row, row_from_dict
 from histforge.scanning.signals import Point
 from histforge.scanning.yields import Yields
@@ -129,6 +130,5 @@ def _hash(*values: Any) -> str:
             return value.tolist()
         return dict(value) if hasattr(value, "items") else repr(value)
 
-    return hashlib.sha256(json.dumps(values, default=plain, skipkeys=True).encode()).hexdigest()[
-        :32
-    ]
+    text = json.dumps(values, default=plain, skipkeys=True)
+    return hashlib.sha256(text.encode()).hexdigest()[:32]

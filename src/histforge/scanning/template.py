@@ -11,7 +11,7 @@ from dataclasses import replace
 
 import torch
 
-from histforge.formats.pyhf.samples import components
+from histforge.formats.names import components
 from histforge.model import Model, compile_specs
 from histforge.scanning.yields import Checked, Host, bins_of
 from histforge.spec import BinFactors, Parameter

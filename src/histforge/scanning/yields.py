@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import numbers
 import reprlib
 import warnings
@@ -11,13 +10,12 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from histforge.errors import HistforgeWarning, InputError, suggest
+from histforge.formats.names import components
+from histforge.formats.numbers import is_usable, usable_width
 from histforge.formats.pyhf.parameters import DEFAULTS
-from histforge.formats.pyhf.samples import components, is_usable
 from histforge.spec import BinFactors, Gaussian, Parameter, Sample, Scale, Spec
 
 Bins = dict[str, tuple[float, ...]]
-# As in the reader of pyhf JSON, a narrower constraint drowns in rounding.
-_LEAST_WIDTH = 1e-8
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -192,8 +190,7 @@ def _is_number(value: Any) -> bool:
 
 
 def _width(error: float, value: float) -> float:
-    width = error / math.fabs(value) if value else 0.0
-    return min(width, 1e50) if width > _LEAST_WIDTH else 0.0
+    return usable_width(error / abs(value)) if value else 0.0
 
 
 def _unused(name: str, taken: Collection[str]) -> str:

@@ -5,6 +5,7 @@ from histforge.simplified_spec.background import (
     MAX_BINS,
     NUISANCE,
     Background,
+    check_kind,
     describe_background,
     inputs_for,
 )
@@ -17,6 +18,7 @@ __all__ = [
     "Background",
     "SimplifiedSpec",
     "background_sample",
+    "check_kind",
     "describe_background",
     "inputs_for",
 ]

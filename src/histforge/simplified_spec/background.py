@@ -84,12 +84,17 @@ class Background:
         return digest.hexdigest()
 
 
-def inputs_for(kind: str, available: Mapping[str, Any], file: str = "") -> dict[str, Any]:
-    """Return a document of one kind from more inputs than it takes, deriving what is missing."""
+def check_kind(kind: str) -> None:
+    """Refuse an unknown kind."""
     if kind not in INPUTS:
         raise InputError.of(
             f"{kind!r} is not a kind of simplified likelihood", suggest(kind, INPUTS)
         )
+
+
+def inputs_for(kind: str, available: Mapping[str, Any], file: str = "") -> dict[str, Any]:
+    """Return a document of one kind from more inputs than it takes, deriving what is missing."""
+    check_kind(kind)
     known = dict(available)
     if "covariance" in known and INPUTS[kind] == (("uncertainties",),):
         sigma, _ = split_covariance(np.array(known["covariance"], dtype=float), file)

@@ -14,6 +14,7 @@ from typing import Any
 
 from histforge.errors import HistforgeWarning, InputError, suggest
 from histforge.formats import read_document
+from histforge.formats.names import as_names
 from histforge.formats.text import collector_paused, parse_json
 from histforge.result import Result, Table
 from histforge.workspace.download import fetch, is_remote
@@ -96,8 +97,7 @@ class Archive(Result):
             with_signals: Whether the archive's own signals are needed, or only its workspaces.
         """
         if wanted and (wanted != BEST or BEST in self.names):
-            names = [wanted] if isinstance(wanted, str) else dict.fromkeys(wanted)
-            return [self[name] for name in names]
+            return [self[name] for name in dict.fromkeys(as_names(wanted))]
         regions = [region for region in self if region.points and with_signals]
         regions = regions or list({region.file: region for region in self}.values())
         listed = ", ".join(f"{region.name!r} ({region.points} points)" for region in regions)

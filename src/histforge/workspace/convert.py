@@ -12,6 +12,7 @@ from histforge.errors import HistforgeWarning, InputError, suggest
 from histforge.formats import read_document
 from histforge.formats.approximate import APPROXIMATIONS, approximated, check_names
 from histforge.formats.modifiers import InexactError
+from histforge.formats.names import as_names
 from histforge.formats.pyhf.writer import write_pyhf
 from histforge.formats.text import Source, collector_paused
 from histforge.formats.xml import Layout, write_xml
@@ -49,7 +50,7 @@ def convert(
     if (to == "xml") != (folder is not None):
         cause = "XML is several files" if to == "xml" else f"{to} is one file, with no folder"
         raise InputError.of(cause, "Give --output-dir or folder= for XML, and only for XML")
-    names = [approximate] if isinstance(approximate, str) else list(approximate)
+    names = as_names(approximate)
     check_names(names)
     workspace = load(workspace)
     if workspace.format == to != "xml" and not names and measurement is None and poi is None:

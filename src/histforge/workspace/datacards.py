@@ -8,6 +8,7 @@ from collections.abc import Iterable, Mapping
 
 from histforge.errors import InputError
 from histforge.formats.datacard import KEEP_NAMES, Options, Part, parse_card, read_parts
+from histforge.formats.names import as_names
 from histforge.formats.text import Source, collector_paused, name_of, read_bytes
 from histforge.workspace.workspace import Workspace
 
@@ -48,9 +49,9 @@ def load_datacards(
         basedir=basedir,
         keywords=keywords or {},
         split_signals=split_signals,
-        masks=_listed(masks),
-        freeze=_listed(freeze),
-        freeze_groups=_listed(freeze_groups),
+        masks=as_names(masks),
+        freeze=as_names(freeze),
+        freeze_groups=as_names(freeze_groups),
     )
     parts = []
     with collector_paused():
@@ -66,7 +67,3 @@ def _labelled(card: Source | tuple[str, Source], default: str) -> tuple[str, Sou
     if isinstance(card, str) and not os.path.exists(card) and (found := _LABELLED.fullmatch(card)):
         return found[1], found[2]
     return default, card
-
-
-def _listed(names: str | Iterable[str]) -> tuple[str, ...]:
-    return (names,) if isinstance(names, str) else tuple(names)

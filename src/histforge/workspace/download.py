@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from histforge.errors import InputError
-from histforge.formats.text import MAX_BYTES, read_bytes
+from histforge.formats.text import check_size, read_bytes
 from histforge.workspace.packed import is_packed, read_files, write_files
 
 # Without this a landing page answers with HTML.
@@ -117,9 +117,7 @@ class _Limited:
         self.stream, self.url, self.flush = stream, url, stream.flush
 
     def write(self, chunk: Any) -> None:
-        if self.stream.tell() + len(chunk) > MAX_BYTES:
-            cause = f"larger than the limit of {MAX_BYTES // 2**20} MiB"
-            raise InputError.of(cause, "Check that this is a likelihood", file=self.url)
+        check_size(self.stream.tell() + len(chunk), self.url)
         self.stream.write(chunk)
 
 

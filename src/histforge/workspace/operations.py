@@ -12,6 +12,7 @@ from typing import Any
 
 from histforge.errors import HistforgeWarning, InputError, Problem, suggest
 from histforge.formats import read_document
+from histforge.formats.names import as_names
 from histforge.formats.text import Source, collector_paused
 from histforge.workspace.workspace import Workspace, load
 
@@ -39,7 +40,7 @@ def prune(
         "modifier type": modifier_types,
         "measurement": measurements,
     }
-    names = {noun: [value] if isinstance(value, str) else [*value] for noun, value in given.items()}
+    names = {noun: as_names(value) for noun, value in given.items()}
     _check_names(workspace, names)
 
     def kept(noun: str, entries: list[Json]) -> list[Json]:

@@ -8,14 +8,13 @@ from dataclasses import dataclass, replace
 from pathlib import PurePath
 from typing import Any, Literal
 
-from histforge.formats.text import parse_json, read_bytes
+from histforge.formats.text import first_character, parse_json, read_bytes
 from histforge.workspace.patch import Patch, patch_from_document
 
 Kind = Literal["patch", "patchset", "workspace", "other"]
 
 _JSON_SUFFIX = re.compile(r"(\.(json|jsonpatch|patch|hs3))+(\.gz)?$", re.I)
 _NUMBER_IN_NAME = re.compile(r"[A-Za-z]*(\d+(?:[p.]\d+)?)")
-_LIST = re.compile(rb"[^!-~]*\[")
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -73,7 +72,7 @@ def unzipped(content: bytes, file: str) -> bytes:
 
 def identify(content: bytes, file: str) -> tuple[Kind, Any]:
     """Return what a JSON text is, and its value. A list is a patch, and is not parsed."""
-    if _LIST.match(content):
+    if first_character(content) == b"[":
         return "patch", None
     document = parse_json(content, file)
     return kind_of(document), document

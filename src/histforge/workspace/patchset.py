@@ -54,20 +54,19 @@ class PatchSet:
         if problems:
             raise InputError(*problems)
 
-    def __getitem__(self, key: str | Sequence[float | str]) -> Patch:
+    def __getitem__(self, key: str | float | Sequence[float | str]) -> Patch:
         if isinstance(key, str):
             if key in self._by_name:
                 return self._by_name[key]
             remedy = suggest(key, self._by_name)
         else:
-            values = (key,) if isinstance(key, int | float) else tuple(key)
-            if values in self._by_values:
+            if (values := _as_values(key)) in self._by_values:
                 return self._by_values[values]
             remedy = f"Give the exact values of {', '.join(self.labels)}, or a point's name"
         raise InputError.of(f"no point {key!r}", remedy, file=self.file)
 
-    def __contains__(self, key: str | Sequence[float | str]) -> bool:
-        return key in self._by_name if isinstance(key, str) else tuple(key) in self._by_values
+    def __contains__(self, key: str | float | Sequence[float | str]) -> bool:
+        return key in self._by_name if isinstance(key, str) else _as_values(key) in self._by_values
 
     def __iter__(self) -> Iterator[Patch]:
         return iter(self._by_name.values())
@@ -82,3 +81,7 @@ class PatchSet:
 def load_patchset(source: Source) -> PatchSet:
     """Read and check a patchset from a path, a stream or a dict."""
     return PatchSet(*read_json(source))
+
+
+def _as_values(key: float | Sequence[float | str]) -> tuple[float | str, ...]:
+    return (key,) if isinstance(key, int | float) else tuple(key)

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 from histforge.errors import DigestError, InputError, Problem, suggest
 from histforge.formats import read_document, read_source
 from histforge.formats.base import Reading
+from histforge.formats.names import as_names
 from histforge.formats.output import replacing
 from histforge.formats.text import Source, collector_paused, read_json
 from histforge.spec import Spec
@@ -155,7 +156,8 @@ class Workspace:
         spec = self.spec(measurement, poi, interpolation)
         from histforge.model import compile_specs  # Documents alone do not need torch.
 
-        return compile_specs([spec.without(mask) if mask else spec], device=device, threads=threads)
+        spec = spec.without(as_names(mask)) if mask else spec
+        return compile_specs([spec], device=device, threads=threads)
 
     def __repr__(self) -> str:
         return f"<Workspace {self.reading.file or self.format}>"

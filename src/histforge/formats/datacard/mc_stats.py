@@ -7,9 +7,9 @@ for a well-filled bin as in Conway, arXiv:1103.0354.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,26 +18,10 @@ from histforge.formats.datacard.card import McStats
 from histforge.formats.datacard.morphing import FLOOR
 from histforge.formats.datacard.parameters import WIDEST
 from histforge.formats.histograms import Values
-from histforge.formula import Call, Expression
+from histforge.formula import evaluate
 from histforge.spec import BinFactors, Gaussian, Parameter, Poisson, Sample
 
 GROUP = "autoMCStats"
-# The other functions of a formula have the same name in numpy.
-_FUNCTIONS: dict[str, Callable[..., Any]] = {
-    "+": np.add,
-    "-": np.subtract,
-    "*": np.multiply,
-    "/": np.divide,
-    "<": np.less,
-    "<=": np.less_equal,
-    ">": np.greater,
-    ">=": np.greater_equal,
-    "pow": np.power,
-    "min": np.minimum,
-    "max": np.maximum,
-    "atan": np.arctan,
-    "erf": math.erf,
-}
 
 
 class Process(NamedTuple):
@@ -138,12 +122,4 @@ def _events(total: Values, variance: Values) -> Values:
 def _factor_at(sample: Sample, values: Mapping[str, float]) -> float:
     """Return the product of a sample's factors while every log-normal is 1."""
     factors = [values[name] for name in sample.factors]
-    return math.prod(factors + [_value(each.expression, values) for each in sample.formulas])
-
-
-def _value(node: Expression, values: Mapping[str, float]) -> float:
-    if not isinstance(node, Call):
-        return values[node] if isinstance(node, str) else float(np.asarray(node))
-    function = _FUNCTIONS.get(node.function) or getattr(np, node.function)
-    with np.errstate(all="ignore"):
-        return float(function(*(_value(argument, values) for argument in node.arguments)))
+    return math.prod(factors + [float(evaluate(f.expression, values)) for f in sample.formulas])

@@ -8,7 +8,7 @@ from itertools import pairwise, product
 from typing import Any, NamedTuple
 
 from histforge.formats.hs3.document import Entry
-from histforge.formats.pyhf.samples import is_usable
+from histforge.formats.numbers import is_usable
 from histforge.formula import PerBin
 
 

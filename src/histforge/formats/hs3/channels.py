@@ -14,12 +14,10 @@ from histforge.formats.hs3.dialect import Conventions, how_to_choose
 from histforge.formats.hs3.document import Declarations, Document, Entry
 from histforge.formats.hs3.functions import Functions, joined, located
 from histforge.formats.hs3.samples import FREE, SILENT, PerBinModifier, ReadSample, Statement
+from histforge.formats.numbers import relative_widths, usable_width
 from histforge.formula import Call, Expression, Formula, PerBin
 from histforge.renaming import renamed_sample
 from histforge.spec import BinFactors, Channel, Morph, Sample, Scale
-
-# Below this the curvature of a constraint drowns in rounding, and the factor is a constant.
-_LEAST_WIDTH = 1e-8
 
 
 class ReadChannel(NamedTuple):
@@ -236,16 +234,15 @@ class ChannelBuilder:
         carriers: list[tuple[ReadSample, PerBinModifier]],
     ) -> list[Gamma]:
         block: dict[str, Any] = channel.entry.value.get("staterror", {})
-        totals = map(sum, zip(*(read.nominal for read, _ in carriers), strict=True))
-        errors = zip(*(self._errors(*carrier) for carrier in carriers), strict=True)
+        errors = (self._errors(*carrier) for carrier in carriers)
+        widths = relative_widths((read.nominal for read, _ in carriers), errors)
         statements = zip(*(modifier.statements for _, modifier in carriers), strict=True)
         gammas = []
-        for name, total, error, said in zip(names, totals, errors, statements, strict=True):
+        for name, sigma, said in zip(names, widths, statements, strict=True):
             stated = set(said) - {SILENT}
             if len(stated) > 1:
                 cause = f"the samples of {channel.name!r} disagree on the constraint of {name!r}"
                 raise channel.entry.refusal(cause, "Give each staterror the same one")
-            sigma = math.hypot(*error) / abs(total) if total else 0.0
             gamma = self._gamma(name, stated.pop() if stated else self._stat_type(channel), sigma)
             is_small = sigma < block.get("relThreshold", 0) or (
                 gamma.statement is FREE and not sigma
@@ -275,9 +272,8 @@ class ChannelBuilder:
     def _gamma(self, name: str, statement: Statement, sigma: float) -> Gamma:
         if statement not in ("Gauss", "Poisson"):
             return Gamma(name, statement)
-        if abs(sigma) <= _LEAST_WIDTH:
-            return Gamma(name, "Const", held=True)
-        return Gamma(name, statement, min(abs(sigma), 1e50))
+        width = usable_width(abs(sigma))
+        return Gamma(name, statement, width) if width else Gamma(name, "Const", held=True)
 
 
 def _default_names(name: str, bins: int) -> tuple[str, ...]:

@@ -5,14 +5,14 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Collection, Iterator, Mapping
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from histforge.errors import InputError
 from histforge.formats import schema
 from histforge.formats.hs3.document import Declarations, Document, Entry
 from histforge.formats.hs3.functions import MAX_NESTING, Functions, located
-from histforge.formats.pyhf.samples import is_usable
-from histforge.formula import Call, Expression, walk
+from histforge.formats.numbers import is_usable
+from histforge.formula import Call, Expression, evaluate, walk
 from histforge.spec import Gaussian, Poisson
 
 Constraint = Gaussian | Poisson
@@ -24,7 +24,6 @@ _OPERANDS = {
     "poisson_dist": ("x", "mean"),
     "poisson_continuous_dist": ("x", "mean"),
 }
-_ARITHMETIC = {"pow": math.pow, "sqrt": math.sqrt, "exp": math.exp, "log": math.log, "abs": abs}
 
 
 class _Line(NamedTuple):
@@ -152,8 +151,7 @@ class ConstraintReader:
                 raise ValueError(f"no parameter point gives {expression!r} a value")
             return _Line(0.0, self._declared.values.get(expression, undefined))
         if not isinstance(expression, Call):
-            assert isinstance(expression, float)  # Outside a channel there are no bins.
-            return _Line(0.0, expression)
+            return _Line(0.0, cast(float, expression))  # Outside a channel there are no bins.
         lines = [self._line(each, parameter, undefined) for each in expression.arguments]
         line = _combined(expression.function, lines)
         if line is None or not is_usable(line):
@@ -181,6 +179,6 @@ def _combined(function: str, lines: list[_Line]) -> _Line | None:
         return _Line(slope, first.offset * last.offset)
     if function == "/" and not last.slope:
         return _Line(first.slope / last.offset, first.offset / last.offset)
-    if function in _ARITHMETIC and not (first.slope or last.slope):
-        return _Line(0.0, _ARITHMETIC[function](*(line.offset for line in lines)))  # type: ignore[operator]
-    return None
+    if any(line.slope for line in lines):
+        return None
+    return _Line(0.0, float(evaluate(Call(function, tuple(line.offset for line in lines)), {})))

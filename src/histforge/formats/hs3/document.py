@@ -7,7 +7,7 @@ import re
 from typing import Any, NamedTuple
 
 from histforge.errors import InputError, Problem, suggest
-from histforge.formats.pyhf.samples import is_usable
+from histforge.formats.numbers import is_usable
 
 CHANNEL_TYPES = ("histfactory_dist", "histfactory_yield")
 COMPONENTS = {

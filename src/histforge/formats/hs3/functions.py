@@ -10,7 +10,7 @@ from dataclasses import replace
 from histforge.errors import HistforgeWarning, InputError
 from histforge.formats.hs3.binning import Axis, centres, read_contents
 from histforge.formats.hs3.document import Document, Entry
-from histforge.formats.pyhf.samples import is_usable
+from histforge.formats.numbers import is_usable
 from histforge.formula import Call, Expression, PerBin, parse, walk
 
 MAX_NESTING = 40

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import re
 
+from histforge.formats.names import unused_name
+
 # ROOT keeps all objects in one namespace, and gives these forms to the ones it makes.
 _RESERVED_START = re.compile(r"nom_|model_|obs_x_|[^A-Za-z]|$")
 _RESERVED_END = re.compile(
@@ -36,9 +38,6 @@ class Names:
 
     def fresh(self, stem: str) -> str:
         """Return a name that is not in use yet."""
-        name, number = stem, 1
-        while name in self._taken:
-            number += 1
-            name = f"{stem}_{number}"
+        name = unused_name([stem], self._taken)
         self._taken.add(name)
         return name

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from histforge.formats.hs3.document import Entry
-from histforge.formats.pyhf.samples import is_usable
+from histforge.formats.numbers import is_usable
 from histforge.spec import Sample
 
 # A raised bin stays positive until the variations are pulled this far in quadrature.

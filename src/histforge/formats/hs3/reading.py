@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import re
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, Self
 
 from histforge.errors import HistforgeWarning, InputError, Problem, suggest
 from histforge.formats import schema
-from histforge.formats.base import Reading
+from histforge.formats.base import Reading, read_again
 from histforge.formats.hs3.binning import count_bins, read_axes, read_counts
 from histforge.formats.hs3.channels import ChannelBuilder, ReadChannel
 from histforge.formats.hs3.constraints import factors_of
@@ -54,8 +54,7 @@ class Hs3Reading(Reading):
         raise InputError(*dict.fromkeys(problems))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        # The cache is keyed by object identity, which a copy does not keep.
-        return _restored, (self.document, self.file)
+        return read_again, (type(self), self.document, self.file)
 
     @property
     def measurements(self) -> tuple[str, ...]:
@@ -95,11 +94,9 @@ class Hs3Reading(Reading):
             for key, value in self.document.items()
             if key == "metadata" or key not in checked or value is not checked[key]
         }
-        changed = _sparing(changed, lambda sample: id(sample) in seen)
-        if not schema.is_valid(changed, "hs3"):
-            # Explaining is slow, so it is spared every sample that is fine.
-            faulty = _sparing(changed, lambda sample: schema.is_valid(sample, "hs3#sample"))
-            schema.validate(faulty, "hs3", self.file)
+        schema.validate_model(
+            changed, "hs3", self.file, channels="distributions", stand_in=_VALID_SAMPLE, known=seen
+        )
 
     def _check_kind(self) -> None:
         types = {entry.value["type"] for entry in self._tables.named["distributions"].values()}
@@ -261,11 +258,6 @@ class Hs3Reading(Reading):
         return histosys, normsys
 
 
-def _restored(document: dict[str, Any], file: str) -> Hs3Reading:
-    with warnings.catch_warnings(action="ignore", category=HistforgeWarning):
-        return Hs3Reading(document, file)
-
-
 def _with_data(term: Entry, source: Entry | float, siblings: int) -> Entry:
     """Return a constraint that the likelihood pairs with data, with that measurement as its x."""
     if isinstance(source, Entry):
@@ -283,18 +275,3 @@ def _with_data(term: Entry, source: Entry | float, siblings: int) -> Entry:
         remedy = "Only histfactory_dist, and constraints with a single measurement, are"
         raise term.refusal(f"{cause} not supported", remedy)
     return Entry(term.value | {"x": source}, term.pointer)
-
-
-def _sparing(document: dict[str, Any], is_fine: Callable[[Any], bool]) -> dict[str, Any]:
-    """Return a shallow copy in which a tiny valid sample stands in for each that is fine."""
-
-    def spare(entry: Any) -> Any:
-        samples = entry.get("samples") if isinstance(entry, dict) else None
-        if not isinstance(samples, list):
-            return entry
-        return entry | {"samples": [_VALID_SAMPLE if is_fine(each) else each for each in samples]}
-
-    entries = document.get("distributions")
-    if not isinstance(entries, list):
-        return document
-    return document | {"distributions": list(map(spare, entries))}

@@ -12,7 +12,7 @@ from histforge.formats.hs3.curves import (
     interpolation_of,
 )
 from histforge.formats.hs3.offsets import plus
-from histforge.formats.pyhf.samples import Report, check_numbers, is_usable
+from histforge.formats.numbers import Report, check_numbers, is_usable
 from histforge.spec import CODE4, Curve, Morph, Sample, Scale
 
 # What a modifier says of a parameter's constraint: a type, a distribution's name, or one of these.

@@ -9,7 +9,7 @@ from typing import Any
 
 import histforge
 from histforge.errors import InputError
-from histforge.formats.hs3.modifiers import Json, ModelWriter
+from histforge.formats.hs3.distributions import Json, ModelWriter
 from histforge.formats.hs3.names import Names
 from histforge.spec import Parameter, Poisson, Spec
 

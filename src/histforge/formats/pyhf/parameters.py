@@ -6,7 +6,9 @@ import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from histforge.formats.pyhf.samples import ReadSample, Report, check_numbers, components
+from histforge.formats.names import components
+from histforge.formats.numbers import Report, check_numbers, relative_widths, usable_width
+from histforge.formats.pyhf.samples import ReadSample
 from histforge.spec import Gaussian, Parameter, Poisson
 
 # Start, lower bound and upper bound. A free factor has no upper bound unless the file sets one.
@@ -137,17 +139,12 @@ def _constraint(
 
 
 def _relative_widths(name: str, samples: list[ReadSample]) -> tuple[float, ...]:
-    totals = map(sum, zip(*(read.sample.nominal for read in samples), strict=False))
-    errors = zip(*(read.uncertainties[name] for read in samples), strict=False)
+    errors = (read.uncertainties[name] for read in samples)
     try:
-        widths = [
-            math.hypot(*error) / abs(total) if total else 0.0
-            for total, error in zip(totals, errors, strict=False)
-        ]
+        widths = relative_widths((read.sample.nominal for read in samples), errors)
     except OverflowError:  # Already reported with the sample.
         return ()
-    # Below 1e-8 the curvature of the constraint drowns in rounding, and the factor is a constant.
-    return tuple(min(width, 1e50) if width > 1e-8 else 0.0 for width in widths)
+    return tuple(map(usable_width, widths))
 
 
 def _check_setting(

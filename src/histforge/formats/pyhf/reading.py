@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import re
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, Self
 
 from histforge.errors import HistforgeWarning, InputError, Problem, suggest
 from histforge.formats import schema
-from histforge.formats.base import Reading
+from histforge.formats.base import Reading, read_again
+from histforge.formats.names import components
+from histforge.formats.numbers import check_numbers
 from histforge.formats.pyhf.parameters import Family, ReadChannel, Resolved, find_families, resolve
-from histforge.formats.pyhf.samples import ReadSample, check_numbers, components, read_sample
+from histforge.formats.pyhf.samples import ReadSample, read_sample
 from histforge.spec import Channel, Sample, Spec
 
 _VALID_SAMPLE = {"name": "", "data": [0], "modifiers": []}
@@ -31,7 +33,14 @@ class PyhfReading(Reading):
             dict(parent._resolved) if parent else {}
         )
         self._setting_names: set[str] = set(parent._setting_names) if parent else set()
-        self._check_schema()
+        schema.validate_model(
+            document,
+            "workspace",
+            file,
+            channels="channels",
+            stand_in=_VALID_SAMPLE,
+            known=self._samples,
+        )
         for key in ("channels", "observations", "measurements"):
             self._check_unique(document[key], f"/{key}", key[:-1])
         read = [self._read_channel(index) for index in range(len(document["channels"]))]
@@ -51,8 +60,7 @@ class PyhfReading(Reading):
             raise InputError(*self._problems, *self._problems_of_a_compiled_model())
 
     def __reduce__(self) -> tuple[Any, ...]:
-        # The caches are keyed by object identity, which a copy does not keep.
-        return _read_again, (self.document, self.file)
+        return read_again, (type(self), self.document, self.file)
 
     @property
     def measurements(self) -> tuple[str, ...]:
@@ -85,13 +93,6 @@ class PyhfReading(Reading):
 
     def _report(self, pointer: str, cause: str, remedy: str) -> None:
         self._problems.append(Problem(file=self.file, pointer=pointer, cause=cause, remedy=remedy))
-
-    def _check_schema(self) -> None:
-        unseen = _without_samples(self.document, lambda entry: id(entry) in self._samples)
-        if not schema.is_valid(unseen, "workspace"):
-            # Explaining is slow, so it is spared every sample that is fine.
-            faulty = _without_samples(unseen, lambda s: schema.is_valid(s, "workspace#sample"))
-            schema.validate(faulty, "workspace", self.file)
 
     def _check_unique(self, entries: list[dict[str, Any]], pointer: str, noun: str) -> None:
         seen = set()
@@ -191,24 +192,6 @@ class PyhfReading(Reading):
             spec = Spec(channels=self._channels, parameters=(), constraints={}, source=self.file)
             problems += spec.impossible_bins()
         return [problem for problem in problems if problem]
-
-
-def _read_again(document: dict[str, Any], file: str) -> PyhfReading:
-    with warnings.catch_warnings(action="ignore", category=HistforgeWarning):
-        return PyhfReading(document, file)
-
-
-def _without_samples(document: Any, is_fine: Callable[[Any], bool]) -> Any:
-    """Return a shallow copy with a small valid sample in place of each one that is fine."""
-    if not isinstance(document, dict) or not isinstance(document.get("channels"), list):
-        return document
-    channels = [
-        {**channel, "samples": [_VALID_SAMPLE if is_fine(s) else s for s in channel["samples"]]}
-        if isinstance(channel, dict) and isinstance(channel.get("samples"), list)
-        else channel
-        for channel in document["channels"]
-    ]
-    return {**document, "channels": channels}
 
 
 def _renumbered(read: ReadSample, offsets: dict[str, int]) -> Sample:

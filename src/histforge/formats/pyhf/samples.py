@@ -2,20 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any
 
+from histforge.formats.names import components
+from histforge.formats.numbers import Report, check_numbers, is_usable
 from histforge.spec import BinFactors, Morph, Sample, Scale
-
-# Far above any real yield, and low enough that squares and products stay finite.
-LARGEST_NUMBER = 1e100
-
-
-class Report(Protocol):
-    """Records a problem at a JSON pointer."""
-
-    def __call__(self, pointer: str, cause: str, remedy: str) -> None: ...
 
 
 @dataclass(slots=True)
@@ -34,30 +26,6 @@ class ReadSample:
     names: dict[str, set[str]]
     uncertainties: dict[str, list[float]]
     renumbered: dict[tuple[int, ...], Sample] = field(default_factory=dict)
-
-
-def components(name: str, start: int, count: int) -> tuple[str, ...]:
-    """Return the names of consecutive components of a vector parameter."""
-    return tuple(f"{name}[{index}]" for index in range(start, start + count))
-
-
-def is_usable(numbers: Iterable[float]) -> bool:
-    """Return whether all numbers are finite and of a sane size."""
-    try:
-        return sum(map(abs, numbers)) < LARGEST_NUMBER
-    except OverflowError:
-        return False
-
-
-def check_numbers(numbers: list[float], pointer: str, owner: str, report: Report) -> None:
-    """Report the first NaN, infinity or absurdly large number in a list."""
-    if not is_usable(numbers):
-        index = next((i for i, number in enumerate(numbers) if not is_usable([number])), 0)
-        report(
-            f"{pointer}/{index}",
-            f"{owner} holds {str(numbers[index])[:24]}, which is not a finite number below 1e100",
-            "Correct the step that produced it",
-        )
 
 
 def read_sample(entry: dict[str, Any], channel: str, pointer: str, report: Report) -> ReadSample:

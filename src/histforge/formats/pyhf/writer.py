@@ -6,13 +6,8 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from histforge.formats.modifiers import (
-    Modifiers,
-    Vector,
-    differing_measurements,
-    unused_name,
-    width_of,
-)
+from histforge.formats.modifiers import Modifiers, Vector, differing_measurements, width_of
+from histforge.formats.names import unused_name
 from histforge.formats.pyhf.parameters import DEFAULTS
 from histforge.spec import Gaussian, Parameter, Poisson, Sample, Spec
 

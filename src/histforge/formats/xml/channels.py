@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass, replace
 
 from histforge.errors import InputError, Problem
+from histforge.formats.numbers import relative_widths
 from histforge.formats.xml.elements import Element
 from histforge.formats.xml.files import Files, Histogram, Location
 from histforge.formats.xml.terms import Systematics
@@ -154,12 +154,7 @@ class ChannelReader:
 
     def _stat_gammas(self, channel: Element, carriers: list[Histogram]) -> tuple[str, ...]:
         config = channel.single("StatErrorConfig") or replace(channel, attributes={})
-        totals = map(sum, zip(*(carrier.contents for carrier in carriers), strict=True))
-        errors = zip(*(carrier.errors for carrier in carriers), strict=True)
-        widths = [
-            math.hypot(*error) / abs(total) if total else 0.0
-            for total, error in zip(totals, errors, strict=True)
-        ]
+        widths = relative_widths((c.contents for c in carriers), (c.errors for c in carriers))
         return self.variables.define_gammas(
             f"gamma_stat_{channel.name}",
             f"staterror_{channel.name}",

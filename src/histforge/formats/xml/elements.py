@@ -10,7 +10,7 @@ from typing import NamedTuple, TypeVar
 from xml.parsers import expat
 
 from histforge.errors import HistforgeWarning, InputError, suggest
-from histforge.formats.pyhf.samples import LARGEST_NUMBER
+from histforge.formats.numbers import LARGEST_NUMBER
 
 Choice = TypeVar("Choice")
 
@@ -132,10 +132,8 @@ def parse_xml(content: bytes, file: str, root: str) -> Element:
     open_elements = [Element("", {}, file, 0)]
 
     def start(tag: str, attributes: dict[str, str]) -> None:
-        element, parent = (
-            Element(tag, attributes, file, parser.CurrentLineNumber),
-            open_elements[-1],
-        )
+        parent = open_elements[-1]
+        element = Element(tag, attributes, file, parser.CurrentLineNumber)
         _check(element, parent, root)
         parent.children.append(element)
         open_elements.append(element)

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from histforge.errors import InputError
-from histforge.formats.histograms import HistogramFiles
-from histforge.formats.pyhf.samples import is_usable
+from histforge.formats.histograms import GIVE_BASEDIR, HistogramFiles
+from histforge.formats.numbers import is_usable
 from histforge.formats.text import read_bytes
 from histforge.formats.xml.elements import Element, parse_xml
 
@@ -65,8 +65,7 @@ class Files:
         for element in self._inputs:
             path = self._base / self._mounted(element.text.strip())
             if not os.path.isfile(path):
-                remedy = "Give the folder that relative paths start from with --basedir or basedir="
-                raise element.error(f"there is no file {str(path)!r}", remedy)
+                raise element.error(f"there is no file {str(path)!r}", GIVE_BASEDIR)
             channel = parse_xml(read_bytes(path), str(path), "Channel")
             if found.setdefault(channel.name, channel) is not channel:
                 raise element.error(f"channel {channel.name!r} appears twice", "Rename one")
@@ -116,6 +115,5 @@ class Files:
                 by_target.setdefault(os.path.realpath(folder / first), folder)
         if len(by_target) > 1:
             cause = f"{str(first)!r} could be {' or '.join(by_target)}"
-            remedy = "Give the folder that relative paths start from with --basedir or basedir="
-            raise self._inputs[0].error(cause, remedy)
+            raise self._inputs[0].error(cause, GIVE_BASEDIR)
         return next(iter(by_target.values()), Path())

@@ -74,7 +74,8 @@ def _read_measurement(element: Element, entries: list[Element], reader: ChannelR
     ]
     labels = variables.labels()
     used = {"Lumi"}.union(*(s.parameters for channel in channels for s in channel.samples))
-    pois = [name for poi in element.find_all("POI") for name in poi.text.split()]
+    named = (name for poi in element.find_all("POI") for name in poi.text.split())
+    pois = tuple(dict.fromkeys(labels.get(name, name) for name in named))
     return Spec(
         channels=tuple(
             replace(channel, samples=tuple(renamed_sample(s, labels) for s in channel.samples))
@@ -84,8 +85,8 @@ def _read_measurement(element: Element, entries: list[Element], reader: ChannelR
             sorted(variables.parameters[name]._replace(name=labels[name]) for name in used)
         ),
         constraints={labels[name]: c for name, c in variables.constraints.items() if name in used},
-        # Several names together are no parameter, so a test asks the user to choose.
-        poi=" ".join(labels.get(name, name) for name in pois) or None,
+        poi=pois[0] if len(pois) == 1 else None,
+        pois=pois if len(pois) > 1 else (),
         source=element.file,
     )
 

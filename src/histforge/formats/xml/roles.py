@@ -33,8 +33,7 @@ class Roles:
     def __init__(self, modifiers: Modifiers) -> None:
         self.modifiers = modifiers
         spec = modifiers.spec
-        self._in_formulas = {n for s in spec.samples() for f in s.formulas for n in f.parameters}
-        only_there = sorted(self._in_formulas - modifiers.factors.keys())
+        only_there = sorted(modifiers.in_formulas - modifiers.factors.keys())
         self.lumi = next(filter(self._can_be_lumi, modifiers.factors), None)
         self.alphas = modifiers.alphas | {n: None for n in only_there if n in spec.constraints}
         self.uniform = [name for name in self.alphas if spec.constraints.get(name) == _UNIFORM]
@@ -70,7 +69,7 @@ class Roles:
         for vector in modifiers.vectors:
             if vector.constraint is type(None) and "" in vector.parameters:
                 modifiers.refuse(f"the free factors {vector.name!r} on only some bins")
-            if not self._in_formulas.isdisjoint(vector.parameters):
+            if not modifiers.in_formulas.isdisjoint(vector.parameters):
                 modifiers.refuse(f"the per-bin factors {vector.name!r} in a formula")
         for sample in modifiers.spec.samples():
             for name, expression in sample.formulas:

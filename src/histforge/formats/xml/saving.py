@@ -12,7 +12,7 @@ import numpy as np
 
 from histforge.errors import InputError
 from histforge.extras import require
-from histforge.formats.modifiers import unused_name
+from histforge.formats.names import unused_name
 from histforge.formats.output import replacing
 from histforge.formats.xml.files import Histogram
 

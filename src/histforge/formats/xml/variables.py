@@ -9,6 +9,7 @@ from collections.abc import Iterable, Sequence
 
 from histforge import formula
 from histforge.errors import InputError, suggest
+from histforge.formats.numbers import usable_width
 from histforge.formats.xml.elements import Element
 from histforge.formula import Expression
 from histforge.spec import Gaussian, Parameter, Poisson
@@ -56,9 +57,7 @@ class Variables:
     ) -> tuple[str, ...]:
         """Add one constrained factor per bin, from their relative uncertainties."""
         names = []
-        for index, given in enumerate(widths):
-            # Below 1e-8 the curvature of the constraint drowns in rounding.
-            width = min(given, 1e50) if given > 1e-8 else 0.0
+        for index, width in enumerate(map(usable_width, widths)):
             constraint: Gaussian | Poisson | None = None
             if width:
                 constraint = Poisson(width**-2, width**-2) if poisson else Gaussian(1.0, width)

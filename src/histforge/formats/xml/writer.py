@@ -7,11 +7,12 @@ from collections.abc import Mapping, Sequence
 from xml.etree.ElementTree import Element, SubElement, tostring
 
 from histforge.errors import HistforgeWarning, InputError
-from histforge.formats.modifiers import Modifiers, Vector, differing_measurements, unused_name
+from histforge.formats.modifiers import Modifiers, Vector, differing_measurements
+from histforge.formats.names import unused_name
 from histforge.formats.xml.files import Histogram
 from histforge.formats.xml.roles import TARGET, Roles
 from histforge.formats.xml.saving import Layout, plain_name, save
-from histforge.formula import Call, Expression, Formula, to_text
+from histforge.formula import Formula, to_text
 from histforge.spec import Channel, Poisson, Sample, Spec
 
 
@@ -60,19 +61,16 @@ class _Writer:
         lumi = roles.lumi_term(roles.lumi)
         element = Element("Measurement", Name=name, ExportOnly="True")
         element.attrib |= _numbers(Lumi=lumi.observed, LumiRelErr=lumi.sigma / lumi.observed)
-        poi = self.spec.poi or ""
-        SubElement(element, "POI").text = (
-            self._words([roles.names[poi]]) if poi in roles.names else poi
-        )
+        pois = [self.spec.poi] if self.spec.poi else self.spec.pois
+        SubElement(element, "POI").text = self._words([roles.names.get(p, p) for p in pois])
         constant = []
         for parameter, root_name in roles.names.items():
             _, init, _, _, fixed = self.modifiers.parameters[parameter]
             stated = self.starts[parameter] if parameter in roles.free else 1.0
             stated = 0.0 if parameter in roles.alphas else stated
             if init != (lumi.observed if parameter == roles.lumi else stated):
-                SubElement(element, "ParamSetting", _numbers(Val=init)).text = self._words(
-                    [root_name]
-                )
+                setting = SubElement(element, "ParamSetting", _numbers(Val=init))
+                setting.text = self._words([root_name])
             if fixed and parameter not in roles.gammas:  # A γ is fixed by having no uncertainty.
                 constant.append(root_name)
         if constant:
@@ -172,22 +170,10 @@ class _Writer:
             self.functions[formula] = Element(
                 "Function",
                 Name=unused_name([plain_name(formula.name)], taken),
-                Expression=to_text(_without_where(formula.expression), numbered).replace(" ", ""),
+                Expression=to_text(formula.expression, numbered).replace(" ", ""),
                 Dependents=",".join(dependents),
             )
         return self.functions[formula]
-
-
-def _without_where(expression: Expression) -> Expression:
-    """Return a formula with sums in place of `where`, which ROOT does not know."""
-    if not isinstance(expression, Call):
-        return expression
-    arguments = tuple(map(_without_where, expression.arguments))
-    if expression.function != "where":
-        return Call(expression.function, arguments)
-    size = Call("abs", (Call("*", (1.0, arguments[0])),))
-    branches = zip((">", "<="), arguments[1:], strict=True)
-    return Call("+", tuple(Call("*", (Call(test, (size, 0.0)), value)) for test, value in branches))
 
 
 def _constraint_type(vector: Vector) -> str:

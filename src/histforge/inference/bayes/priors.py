@@ -8,18 +8,15 @@ from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from histforge.errors import FitError, InputError, suggest
-from histforge.formula import Formula, parse
+from histforge.formula import Formula, evaluate, parse
 from histforge.inference.fitter import Fits
+from histforge.inference.grids import Array
 from histforge.model import Model
-from histforge.model.formulas import Formulas, FormulaUse
-from histforge.model.rates import TINY
 from histforge.solver import solve_newton
 
-Array = NDArray[np.float64]
 LogDensity = Callable[[Array], Array]
 Prior = str | Callable[[Array], Any]
 
@@ -39,10 +36,7 @@ def checked_prior(prior: Prior, poi: str) -> Prior:
     for name in Formula("prior", expression).parameters - {poi, "x"}:
         cause = f"{prior!r} is neither the name of a prior nor a formula in {poi} or x"
         raise InputError.of(cause, suggest(name, (*NAMED, poi)))
-    cpu = torch.device("cpu")
-    use = FormulaUse(0, 0, slice(0, 1), expression, {poi: 0, "x": 0})
-    formula = Formulas.of([use], (1, 1), 1, cpu)
-    return lambda values: formula.at(torch.from_numpy(values[:, None])).value.numpy().ravel() - TINY
+    return lambda values: evaluate(expression, {poi: values, "x": values})
 
 
 def checked_range(model: Model, prior_range: Any) -> tuple[float, float]:

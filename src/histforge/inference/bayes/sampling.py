@@ -16,6 +16,7 @@ from histforge.inference.bayes.result import LEAST_TAIL, Posterior, arviz
 from histforge.inference.bayes.survey import Survey
 from histforge.inference.fitter import Fitter
 from histforge.inference.limits import checked_quantiles
+from histforge.inference.toys.ensemble import check_seed
 from histforge.model import Model
 
 POI_RHAT, NUISANCE_RHAT = 1.01, 1.05
@@ -72,8 +73,7 @@ def posterior(
     chains = min(max(16, wanted // 64), MOST_CHAINS) if chains is None else chains
     _check_count(chains, "chains", 4, MOST_CHAINS)
     _check_count(max_draws, "draws", 20, 10**9)
-    if not isinstance(seed, Integral) or seed < 0:
-        raise InputError.of(f"{seed!r} is not a seed", "Give a whole number of 0 or more")
+    check_seed(seed)
     with model.running():
         fitter = Fitter(model)
         survey = Survey(fitter, fitter.fits().within(model.poi_index, low, high), density)

@@ -13,7 +13,8 @@ from torch.special import ndtr
 from histforge.errors import FitError
 from histforge.inference.best_fit import BestFit
 from histforge.inference.fitter import twice_difference
-from histforge.inference.toys.ensemble import Array, Ensemble, ToyRunner
+from histforge.inference.grids import Array
+from histforge.inference.toys.ensemble import Ensemble, ToyRunner
 from histforge.inference.toys.experiment import RESOLUTION
 from histforge.inference.toys.ratios import ProfileRatio
 from histforge.inference.toys.tails import Distribution, ToyCounts
@@ -105,7 +106,7 @@ class Belt:
             Ensemble(
                 minimum.point[row],
                 self.toys,
-                two_sided_ratio(best, self.columns, minimum.point[row]),
+                _two_sided_ratio(best, self.columns, minimum.point[row]),
                 len(self.nodes) + row,
             )
             for row in possible
@@ -120,7 +121,7 @@ class Belt:
             self.nodes.append(node)
 
 
-def two_sided_ratio(best: BestFit, columns: Tensor, point: Tensor) -> ProfileRatio:
+def _two_sided_ratio(best: BestFit, columns: Tensor, point: Tensor) -> ProfileRatio:
     """Return the statistic that tests some parameters at their values in a point."""
     return ProfileRatio(
         start=point,

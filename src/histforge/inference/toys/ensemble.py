@@ -22,9 +22,9 @@ from torch import Tensor
 from histforge.errors import InputError
 from histforge.executors import count_workers, run_tasks
 from histforge.inference.fitter import Fitter
+from histforge.inference.grids import Array
 from histforge.model import Model
 
-Array = NDArray[np.float64]
 ToyFunction = Callable[[Fitter, Tensor], Tensor]
 
 MOST_TOYS = 10**8
@@ -65,8 +65,7 @@ class ToyRunner:
     scheduler: str | None = None
 
     def __post_init__(self) -> None:
-        if not isinstance(self.seed, Integral) or self.seed < 0:
-            raise InputError.of(f"{self.seed!r} is not a seed", "Give a whole number, 0 or more")
+        check_seed(self.seed)
         count_workers(self.workers)
 
     def run(self, model: Model, ensembles: Sequence[Ensemble]) -> list[Array]:
@@ -105,23 +104,10 @@ class ToyRunner:
                 yield done + index, values
 
 
-def map_toys(
-    model: Model,
-    theta: Tensor,
-    count: int,
-    seed: int,
-    function: ToyFunction,
-    *,
-    stream: int = 0,
-    **options: Any,
-) -> Array:
-    """Return `function(fitter, data)` for toys drawn at `theta`, with one row per toy.
-
-    Args:
-        options: `workers`, `executor`, `scheduler` and `global_search`, as in `ToyRunner`.
-    """
-    ensemble = Ensemble(theta, count, function, stream)
-    return ToyRunner(seed=seed, **options).run(model, [ensemble])[0]
+def check_seed(seed: int) -> None:
+    """Refuse what cannot seed a random generator."""
+    if not isinstance(seed, Integral) or seed < 0:
+        raise InputError.of(f"{seed!r} is not a seed", "Give a whole number, 0 or more")
 
 
 def check_count(count: int) -> None:

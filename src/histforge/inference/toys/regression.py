@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from histforge.inference.toys.ensemble import Array
+from histforge.inference.grids import Array
 from histforge.inference.toys.tails import Probability
 
 # How many σ from the threshold a point must be to bracket the crossing.

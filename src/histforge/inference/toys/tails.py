@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from histforge.errors import FitError
-from histforge.inference.toys.ensemble import Array
+from histforge.inference.grids import Array
 from histforge.inference.toys.ratios import RETRIED, VALUE
 
 _MOST_FAILURES = 0.02
@@ -64,6 +64,14 @@ class Probability(NamedTuple):
         return "> " * self.is_bound + f"{significance(self.value):.3f}"
 
 
+def probability_of(hits: int, toys: int) -> Probability:
+    """Return the probability of a tail that so many of the toys reach."""
+    if not hits:
+        bound = -math.expm1(math.log1p(-BOUND_CL) / toys)
+        return Probability(bound, bound, True)
+    return Probability(hits / toys, math.sqrt(hits * (toys - hits) / toys**3))
+
+
 def significance(p_value: float) -> float:
     """Return the one-sided Gaussian significance; 0 for a p-value of a half or more."""
     if p_value <= 0:
@@ -98,11 +106,7 @@ class Distribution:
 
     def tail(self, value: float) -> Probability:
         """Return the probability of a value at least as large."""
-        size, hits = len(self.values), self.hits(value)
-        if not hits:
-            bound = -math.expm1(math.log1p(-BOUND_CL) / size)
-            return Probability(bound, bound, True)
-        return Probability(hits / size, math.sqrt(hits * (size - hits) / size**3))
+        return probability_of(self.hits(value), len(self.values))
 
     def quantile(self, share: float, sigmas: float = 0.0) -> float:
         """Return the least value that this share of toys does not pass, moved by its rank error."""

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from histforge.errors import InputError
+from histforge.formats.names import as_names
 from histforge.model.base import Model
 from histforge.model.binned import BinnedModel
 from histforge.model.combination.merge import merge_binned
@@ -32,7 +33,7 @@ def combine_models(
     """
     labelled = _labelled(models)
     poi = poi or next((model.poi for model in labelled.values() if model.poi), None)
-    parts = name_parts(labelled, [shared] if isinstance(shared, str) else list(shared), poi)
+    parts = name_parts(labelled, as_names(shared), poi)
     binned = [part for part in parts if type(part.model) is BinnedModel]
     others = [part for part in parts if type(part.model) is not BinnedModel]
     if not others:

@@ -10,6 +10,8 @@ from histforge.errors import InputError
 from histforge.formats.hs3.curves import DEFAULT_CURVES, ROOT_CODES
 from histforge.formats.hs3.names import Names
 from histforge.formats.hs3.offsets import NO_ERROR, offset_for, split
+from histforge.formats.modifiers import inexact
+from histforge.formats.numbers import shared_out
 from histforge.formula import Call, Expression, PerBin, to_text, walk
 from histforge.spec import (
     CODE1,
@@ -91,10 +93,9 @@ class ModelWriter:
     def _sample(self, sample: Sample, channel: Channel, axes: list[Json]) -> Json:
         owner = f"sample {sample.name!r} of channel {channel.name!r}"
         if sample.quadrature:
-            cause = f"{owner} is an uncertainty that follows other samples, as autoMCStats makes"
-            raise self._refusal(cause, "mc-statistics")
+            raise self._refusal(f"the additive MC statistics in {owner}", "mc-statistics")
         if sample.renormalised and sample.morphs:
-            raise self._refusal(f"{owner} is renormalised after morphing", "interpolation")
+            raise self._refusal(f"the renormalisation of {owner}", "interpolation")
         modifiers = [self._scalar(name, "normfactor") for name in sample.factors]
         variations: list[Morph | Scale] = [*sample.scales, *sample.morphs]
         # Readers apply them in order, and the model adds before it multiplies.
@@ -120,8 +121,8 @@ class ModelWriter:
         if curve not in ROOT_CODES[kind]:
             curve = _equal_curve(variation, sample)
         if curve not in ROOT_CODES[kind]:
-            cause = f"the variation {variation.parameter!r} of {owner} has a curve of its own"
-            raise self._refusal(cause, "interpolation")
+            what = f"the interpolation of {variation.parameter!r} on {owner}"
+            raise self._refusal(what, "interpolation")
         if curve != DEFAULT_CURVES[kind]:
             modifier["interpolation"] = ROOT_CODES[kind][curve]
         sides = {"lo": variation.low, "hi": variation.high}
@@ -184,7 +185,7 @@ class ModelWriter:
         for name, error in zip(group, wanted, strict=True):
             # The term of a fixed parameter is a constant, which an empty bin cannot carry.
             (self.implied if error else self._silent).add(name)
-        return group, max(kinds), _shared_out(wanted, carriers)
+        return group, max(kinds), _sample_errors(wanted, carriers)
 
     def _shapesys(self, factors: BinFactors) -> list[Json]:
         """Return a shapesys for each type of constraint among the bins. Without one it is free."""
@@ -242,12 +243,8 @@ class ModelWriter:
                 arguments[index] = self._function(expression.arguments[index], name, axes)
         return Call(expression.function, tuple(arguments))
 
-    def _refusal(self, cause: str, approximation: str) -> InputError:
-        return InputError.of(
-            f"{cause}, which HS3 cannot express",
-            f"Allow the approximation {approximation!r} with approximate= or --approximate",
-            file=self._spec.source,
-        )
+    def _refusal(self, what: str, approximation: str) -> InputError:
+        return inexact("HS3", {approximation: [what]}, self._spec.source)
 
 
 def _equal_curve(variation: Morph | Scale, sample: Sample) -> Curve:
@@ -264,17 +261,13 @@ def _equal_curve(variation: Morph | Scale, sample: Sample) -> Curve:
     return curve._replace(join="parabola", width=1.0) if symmetric else curve
 
 
-def _shared_out(
+def _sample_errors(
     totals: list[float], carriers: list[tuple[Sample, BinFactors]]
 ) -> dict[int, list[float]]:
     """Return errors, by the `id` of the sample, that add in quadrature to each bin's total."""
-    errors: dict[int, list[float]] = {id(sample): [] for sample, _ in carriers}
-    for index, total in enumerate(totals):
-        shares = [abs((each.uncertainties or s.nominal)[index]) for s, each in carriers]
-        if not any(shares):
-            shares = [abs(sample.nominal[index]) for sample, _ in carriers]
-        scale = total / math.hypot(*shares) if total else 0.0
-        for own, share in zip(errors.values(), shares, strict=True):
-            error = share if math.isclose(scale, 1, rel_tol=1e-14) else share * scale
-            own.append(error or min(total, NO_ERROR))
-    return errors
+    yields = [sample.nominal for sample, _ in carriers]
+    rows = shared_out(totals, yields, [f.uncertainties or s.nominal for s, f in carriers])
+    return {
+        id(sample): [abs(e) or min(total, NO_ERROR) for e, total in zip(row, totals, strict=True)]
+        for (sample, _), row in zip(carriers, rows, strict=True)
+    }
