@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import difflib
 import importlib
 import pkgutil
 import sys
@@ -13,6 +14,19 @@ import click
 
 from histforge import __version__
 from histforge.errors import HistforgeError
+
+# The order of --help. A command that no section names comes last.
+_SECTIONS = {
+    "Test a signal": "cls limit p0 cls-curve bayes",
+    "Reinterpret a search": "download regions bins scan exclusion make-patchset",
+    "Measure": "fit interval likelihood-scan two-sided",
+    "Diagnose a fit": "report pulls ranking breakdown correlations yields gof",
+    "Study with toys": "feldman-cousins look-elsewhere injection",
+    "Make, check and edit workspaces": (
+        "counting inspect validate patchset prune rename combine sort digest"
+    ),
+    "Convert": "convert xml2json json2xml simplify tables2json",
+}
 
 
 class _Commands(click.Group):
@@ -32,6 +46,26 @@ class _Commands(click.Group):
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         return self._found.get(cmd_name)
+
+    def resolve_command(
+        self, ctx: click.Context, args: list[str]
+    ) -> tuple[str | None, click.Command | None, list[str]]:
+        name = args[0]
+        near = difflib.get_close_matches(name, self._found, n=1)
+        if near and name not in self._found and not ctx.resilient_parsing:
+            ctx.fail(f"No such command {name!r}. Did you mean {near[0]!r}?")
+        return super().resolve_command(ctx, args)
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        rest, width = dict(self._found), max(map(len, self._found))
+        sections = {
+            title: [rest.pop(name) for name in names.split()] for title, names in _SECTIONS.items()
+        }
+        for title, commands in (*sections.items(), ("Other", rest.values())):
+            with formatter.section(title):
+                formatter.write_dl(
+                    [(f"{c.name:{width}}", c.get_short_help_str(sys.maxsize)) for c in commands]
+                )
 
     def invoke(self, ctx: click.Context) -> Any:
         with warnings.catch_warnings():
@@ -56,5 +90,11 @@ def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
 def main() -> None:
     """CLs, limits and p0 from published binned likelihoods.
 
-    Results are tables on a terminal and JSON anywhere else.
+    Results are tables on a terminal and JSON anywhere else. `histforge COMMAND -h` lists a
+    command's options.
+
+    \b
+      histforge limit workspace.json -p signal.json
+      histforge scan archive.tar.gz yields.csv --limits --plot exclusion.pdf
+      histforge counting -s 6 -b 35 -u 6 -n 33 | histforge limit
     """

@@ -15,7 +15,7 @@ _SHELLS = ("bash", "fish", "zsh")
 @click.argument("shell", required=False, type=click.Choice(_SHELLS))
 @click.pass_context
 def completions(context: click.Context, shell: str | None) -> None:
-    """Print the script that completes commands and flags, by default for $SHELL."""
+    """Print a completion script, by default for $SHELL."""
     completion = get_completion_class(shell or Path(os.environ.get("SHELL", "")).name)
     if completion is None:
         raise click.UsageError(f"name a shell: {', '.join(_SHELLS)}")

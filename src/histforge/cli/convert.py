@@ -7,8 +7,9 @@ from pathlib import Path
 import click
 
 import histforge as hf
-from histforge.cli.edit import emit, output_file_option
+from histforge.cli.edit import emit
 from histforge.cli.options import takes_workspace
+from histforge.cli.output import output_file_option
 
 
 @click.command()
@@ -31,7 +32,7 @@ def convert(
     output_file: str | None,
     output_dir: str | None,
 ) -> None:
-    """Write the same model in another format, or say why it cannot be."""
+    """Write the same model in another format."""
     if to == "xml" and output_file:
         raise click.UsageError("XML is several files: give --output-dir, not --output-file")
     names = [name.strip() for item in approximate for name in item.split(",")]
@@ -66,7 +67,10 @@ def xml2json(
     measurement: str | None,
     output_file: str | None,
 ) -> None:
-    """Convert HistFactory XML to pyhf JSON, and name each approximation that this needs."""
+    """Convert HistFactory XML to pyhf JSON.
+
+    Each approximation that this needs is named on stderr.
+    """
     from histforge.formats.text import name_of, read_bytes
     from histforge.formats.xml import read_xml
     from histforge.workspace.convert import nearest_pyhf
@@ -93,7 +97,10 @@ def json2xml(
     dataroot: str,
     resultprefix: str,
 ) -> None:
-    """Convert a workspace to HistFactory XML, and name each approximation that this needs."""
+    """Convert a workspace to HistFactory XML.
+
+    Each approximation that this needs is named on stderr.
+    """
     from histforge.formats.xml import Layout
     from histforge.workspace.convert import write_nearest_xml
 

@@ -21,7 +21,7 @@ def inspect(workspace: hf.Workspace, measurement: str | None, poi: str | None) -
 @click.command()
 @takes_workspace
 def validate(workspace: hf.Workspace, measurement: str | None, poi: str | None) -> None:
-    """Report every problem of a workspace, or exit with status 0."""
+    """Report every problem of a workspace, with no fit."""
     workspace.validate(measurement, poi)
     click.echo(f"{workspace.reading.file}: valid", err=True)
 

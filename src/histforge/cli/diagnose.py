@@ -24,7 +24,7 @@ _seed = click.option("--seed", type=click.IntRange(0), default=0, show_default=T
 @plots("pulls")
 @measures
 def pulls(model: hf.Model, **options: Any) -> Result:
-    """Show how far the fit pulls and constrains each parameter."""
+    """Show how the fit pulls and constrains each parameter."""
     return hf.pulls(model, **options)
 
 
@@ -79,7 +79,7 @@ def ranking(model: hf.Model, **options: Any) -> Result:
 @click.option("--method", type=click.Choice(["refit", "covariance"]), default="refit")
 @click.option("--sequential", is_flag=True, help="Keep each group held for those after it.")
 def breakdown(model: hf.Model, group: tuple[str, ...], **options: Any) -> Result:
-    """Split the POI's uncertainty by groups, and into statistical and systematic."""
+    """Split the POI's uncertainty by its sources."""
     groups: dict[str, list[str]] = {}
     for item in group:
         name, _, patterns = item.partition("=")

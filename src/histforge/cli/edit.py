@@ -10,14 +10,10 @@ import click
 
 import histforge as hf
 from histforge.cli.options import Command, takes_workspace
-from histforge.cli.output import write_json
+from histforge.cli.output import output_file_option, write_json
 
 Pairs = tuple[tuple[str, str], ...]
 _TYPES = ("histosys", "lumi", "normfactor", "normsys", "shapefactor", "shapesys", "staterror")
-
-output_file_option = click.option(
-    "--output-file", type=click.Path(dir_okay=False), help="Write JSON to a file, not to stdout."
-)
 
 
 def emit(workspace: hf.Workspace, output_file: str | None) -> None:

@@ -9,7 +9,16 @@ import click
 
 import histforge as hf
 from histforge.cli.measuring import measures, parameter_option, plots
-from histforge.cli.options import Command, device_option, numbers, reading_options, search_option
+from histforge.cli.options import (
+    Command,
+    Source,
+    device_option,
+    interpolation_option,
+    numbers,
+    region_option,
+    search_option,
+    takes_source,
+)
 from histforge.cli.output import prints_result
 from histforge.result import Result
 
@@ -61,7 +70,7 @@ def _ranges(_: click.Context, __: click.Parameter, items: tuple[str, ...]) -> di
 @click.option("--points", default=15, help="Of the first grid, per axis.", show_default=True)
 @toy_options("Toys at each point.", 2000)
 def feldman_cousins(model: hf.Model, **options: Any) -> Result:
-    """Compute a Feldman–Cousins interval, or a region in two parameters."""
+    """Compute a Feldman–Cousins interval or region."""
     return hf.feldman_cousins(model, **options)
 
 
@@ -86,7 +95,7 @@ def _draw_injection(result: Any) -> Any:
 @expected_option
 @toy_options("Toys at each strength.", 1000)
 def injection(model: hf.Model, cl: float | None, truth: str | None, **options: Any) -> Result:
-    """Measure the bias and the coverage on toys with a known signal."""
+    """Measure the bias and coverage with a known signal."""
     if cl is not None:
         options["cl"] = cl
     if truth is not None:
@@ -107,7 +116,9 @@ def injection(model: hf.Model, cl: float | None, truth: str | None, **options: A
 @click.argument("signals", nargs=-1, required=True)
 @click.option("-p", "--patch", multiple=True, help="A JSON Patch for every signal; repeatable.")
 @click.option("--name", "names", multiple=True, help="Look only at this point; repeatable.")
-@reading_options
+@region_option
+@takes_source
+@interpolation_option
 @device_option
 @click.option(
     "--method",
@@ -119,11 +130,15 @@ def injection(model: hf.Model, cl: float | None, truth: str | None, **options: A
 @search_option
 @toy_options("Background toys. [default: 1000, or 200 for upcrossings]")
 def look_elsewhere(
-    workspace: str, signals: tuple[str, ...], names: tuple[str, ...], **options: Any
+    source: Source, signals: tuple[str, ...], names: tuple[str, ...], **options: Any
 ) -> Result:
-    """Compute the global significance of the largest excess among SIGNALS."""
-    loaded = hf.load(workspace, basedir=options.pop("basedir"), mass=options.pop("mass"))
-    preparation = {key: options.pop(key) for key in ("measurement", "poi", "device", "verify")}
+    """Compute the global significance of the largest excess.
+
+    SIGNALS are as for `scan`.
+    """
+    loaded = source.load(options.pop("region"))
+    keys = ("measurement", "poi", "device", "verify", "interpolation")
+    preparation = {key: options.pop(key) for key in keys}
     background = hf.prepare(loaded, patches=options.pop("patch"), **preparation)
     points = hf.load_signals(*signals)
     chosen = points.select(names) if names else points

@@ -50,7 +50,7 @@ def likelihood_scan(model: hf.Model, ranges: tuple[str, ...], **options: Any) ->
 @click.option("--test-poi", "mu", type=float, help="The value to test. [default: 1]")
 @click.option("--at", multiple=True, metavar="NAME=VALUE", help="Test other parameters instead.")
 def two_sided(model: hf.Model, mu: float | None, at: tuple[str, ...], **options: Any) -> Result:
-    """Test a value of the POI, or of several parameters, against any other."""
+    """Test a value of one or more parameters against any other."""
     if at and mu is not None:
         raise click.UsageError("give either --test-poi or --at")
     try:

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable
 from functools import wraps
-from typing import Any
+from typing import Any, NamedTuple
 
 import click
 
 import histforge as hf
+from histforge.errors import suggest
 
 Command = Callable[..., Any]
 
@@ -19,15 +21,86 @@ def _apply(command: Command, *decorators: Callable[[Command], Command]) -> Comma
     return command
 
 
-def reading_options(command: Command) -> Command:
-    """Add `basedir`, `mass`, `verify`, `measurement` and `poi`."""
+class Source(NamedTuple):
+    """The argument WORKSPACE, with the options that say how to read it."""
+
+    path: str
+    basedir: str | None
+    mass: float | None
+    with_card: tuple[str, ...]
+    keyword_value: dict[str, str]
+    split_signals: bool
+
+    @property
+    def is_archive(self) -> bool:
+        """Whether it is a tar, a zip, a folder or a DOI."""
+        from histforge.workspace.archive import is_archive
+
+        return not self._has_card_options and is_archive(self.path)
+
+    def load(self, region: str | None = None, point: str | None = None) -> hf.Workspace:
+        """Return the workspace: of an archive, the chosen region's, perhaps with one signal."""
+        if self.is_archive:
+            return self._from_archive(region, point)
+        if region is not None:
+            raise click.UsageError("only an archive has regions: leave --region out")
+        if point is not None:
+            raise click.UsageError("--patchset and --name go together, except with an archive")
+        if not self._has_card_options:
+            return hf.load(self.path, basedir=self.basedir, mass=self.mass)
+        return hf.load_datacards(
+            self.path,
+            *self.with_card,
+            mass=self.mass,
+            basedir=self.basedir,
+            split_signals=self.split_signals,
+            keywords=self.keyword_value,
+        )
+
+    @property
+    def _has_card_options(self) -> bool:
+        return bool(self.with_card or self.keyword_value or self.split_signals)
+
+    def _from_archive(self, name: str | None, point: str | None) -> hf.Workspace:
+        archive = hf.open_archive(self.path)
+        (region,) = archive.choose([name] if name else None, with_signals=point is not None)
+        if point is None:
+            return region.workspace
+        if isinstance(region.signals, hf.PatchSet):
+            patch = region.signals[point]
+        else:
+            files = {file.name: file for file in region.signals}
+            if point not in files:
+                raise hf.InputError.of(f"no point {point!r}", suggest(point, files), file=self.path)
+            patch = files[point].parse()
+        given = click.get_current_context().params
+        return region.workspace.patch(
+            patch, verify=given["verify"], measurement=given.get("measurement")
+        )
+
+
+def takes_source(command: Command) -> Command:
+    """Turn the argument `workspace` into a `source`, and add `measurement`, `poi` and `verify`."""
+
+    @wraps(command)
+    def gathering(workspace: str, **options: Any) -> Any:
+        if workspace == "-" and sys.stdin.isatty():
+            raise click.UsageError("name a WORKSPACE, or pipe one in")
+        reading = {name: options.pop(name) for name in Source._fields[1:]}
+        return command(source=Source(workspace, **reading), **options)
+
     return _apply(
-        command,
+        gathering,
         click.option("--measurement", help="The measurement, or in HS3 the analysis, to use."),
         click.option("--poi", help="A parameter of interest in place of the file's."),
         click.option("--verify/--no-verify", default=True, help="Check a patchset's digest."),
         click.option("--basedir", help="Where the paths in XML or a datacard start from."),
         click.option("--mass", type=float, help="The value of $MASS in a datacard."),
+        click.option(
+            "--with-card", multiple=True, metavar="[LABEL=]FILE", help="A datacard to join."
+        ),
+        _pairs_option("--keyword-value", "WORD=VALUE", "The value of $WORD in a datacard."),
+        click.option("--split-signals", is_flag=True, help="Give each signal of a datacard a POI."),
     )
 
 
@@ -36,31 +109,17 @@ def takes_workspace(command: Command) -> Command:
 
     @wraps(command)
     def loading(
-        workspace: str,
+        source: Source,
         patch: tuple[str, ...],
         patchset: str | None,
         name: str | None,
+        region: str | None,
         verify: bool,
-        basedir: str | None,
-        mass: float | None,
-        with_card: tuple[str, ...],
-        split_signals: bool,
-        keyword_value: dict[str, str],
         **options: Any,
     ) -> Any:
-        if (patchset is None) != (name is None):
-            raise click.UsageError("--patchset and --name go together")
-        if with_card or split_signals or keyword_value:
-            cards = (workspace, *with_card)
-            loaded = hf.load_datacards(
-                *cards,
-                mass=mass,
-                basedir=basedir,
-                split_signals=split_signals,
-                keywords=keyword_value,
-            )
-        else:
-            loaded = hf.load(workspace, basedir=basedir, mass=mass)
+        if patchset is not None and name is None:
+            raise click.UsageError("--patchset and --name go together; `scan` tests every point")
+        loaded = source.load(region, None if patchset else name)
         points = [hf.load_patchset(patchset)[name]] if patchset and name is not None else []
         loaded = loaded.patch(*points, *patch, verify=verify, measurement=options["measurement"])
         return command(workspace=loaded, **options)
@@ -70,13 +129,9 @@ def takes_workspace(command: Command) -> Command:
         click.argument("workspace", default="-"),
         click.option("-p", "--patch", multiple=True, help="A JSON Patch to apply; repeatable."),
         click.option("--patchset", help="A patchset to take the signal from."),
-        click.option("--name", help="The point of the patchset."),
-        reading_options,
-        click.option(
-            "--with-card", multiple=True, metavar="[LABEL=]FILE", help="A datacard to join."
-        ),
-        _pairs_option("--keyword-value", "WORD=VALUE", "The value of $WORD in a datacard."),
-        click.option("--split-signals", is_flag=True, help="Give each signal of a datacard a POI."),
+        click.option("--name", help="The point of the patchset, or of the archive."),
+        region_option,
+        takes_source,
     )
 
 
@@ -121,7 +176,7 @@ def takes_model(command: Command) -> Command:
             help="Hold a parameter or a group, by default at its start.",
         ),
         _pairs_option("--bound", "NAME=LOW:HIGH", "Bound a parameter; either end may be empty."),
-        _pairs_option("--interpolation", "TYPE=CODE", "Such as normsys=code1 or histosys=code0."),
+        interpolation_option,
         *(
             click.option(flag, multiple=True, hidden=True, expose_value=False, callback=_notice)
             for flag in ("--backend", "--optimizer", "--optconf")
@@ -129,6 +184,13 @@ def takes_model(command: Command) -> Command:
     )
 
 
+def interpolation_option(command: Command) -> Command:
+    """Add `interpolation`, as a dict by modifier type."""
+    text = "Such as normsys=code1 or histosys=code0."
+    return _pairs_option("--interpolation", "TYPE=CODE", text)(command)
+
+
+region_option = click.option("--region", help="The workspace of an archive to use.")
 device_option = click.option("--device", default="cpu", help="cpu, cuda or cuda:N.")
 search_option = click.option(
     "--global-search/--single-start",

@@ -14,19 +14,29 @@ import click
 from histforge.formats.output import replacing
 from histforge.result import Result, Table, cell_text
 
+output_file_option = click.option(
+    "-o", "--output-file", type=click.Path(dir_okay=False), help="Write JSON to a file."
+)
+
+
+def wants_json(choice: bool | None) -> bool:
+    """Return what --json or --table chose, and otherwise whether stdout is no terminal."""
+    return not sys.stdout.isatty() if choice is None else choice
+
 
 def prints_result(command: Callable[..., Result]) -> Callable[..., None]:
     """Give a command that returns a result the options and the code to print it."""
 
-    @click.option("--output-file", type=click.Path(dir_okay=False), help="Write JSON to a file.")
+    @output_file_option
     @click.option("--json/--table", "as_json", default=None, help="Choose the form of the output.")
     @wraps(command)
     def printing(output_file: str | None, as_json: bool | None, **options: Any) -> None:
         if output_file and not Path(output_file).absolute().parent.is_dir():
             raise click.BadParameter("its folder does not exist", param_hint="--output-file")
         result = command(**options)
-        if output_file or (not sys.stdout.isatty() if as_json is None else as_json):
+        if output_file or wants_json(as_json):
             write_json(result.to_dict(), output_file)
+        if wants_json(as_json):
             for note in getattr(result, "notes", ()):
                 click.echo(f"Note: {note}", err=True)
         else:
@@ -46,20 +56,10 @@ def write_json(value: Any, output_file: str | None = None) -> None:
 
 
 def print_table(table: Table) -> None:
-    """Print a table in which names stay text, whatever markup or escapes they hold."""
-    from rich import box, console
-    from rich import table as rich_table
+    """Print a table in which names stay text, whatever escapes they hold."""
 
     def text(value: object) -> str:
         return "".join(c if c.isprintable() else repr(c)[1:-1] for c in cell_text(value))
 
-    grid = rich_table.Table(box=box.SIMPLE_HEAD)
-    for heading in table.header:
-        grid.add_column(text(heading), overflow="fold")
-    for row in table.rows:
-        grid.add_row(*map(text, row))
-    terminal = console.Console(markup=False, emoji=False, highlight=False)
-    terminal.print(text(table.title), style="bold")
-    terminal.print(grid)
-    for note in table.notes:
-        terminal.print(text(note))
+    header, *rows = ([*map(text, row)] for row in (table.header, *table.rows))
+    click.echo(str(Table(text(table.title), header, rows, [*map(text, table.notes)])))

@@ -5,8 +5,8 @@ from __future__ import annotations
 import click
 
 import histforge as hf
-from histforge.cli.edit import emit, output_file_option
-from histforge.cli.output import write_json
+from histforge.cli.edit import emit
+from histforge.cli.output import output_file_option, write_json
 
 _background = click.argument("background", default="-")
 _patchset = click.argument("source", metavar="[PATCHSET]", default="-")

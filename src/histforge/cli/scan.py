@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 import zipfile
 from pathlib import Path
 from typing import Any
@@ -12,8 +11,23 @@ import click
 
 import histforge as hf
 from histforge.cli.measuring import plots
-from histforge.cli.options import Command, device_option, numbers, reading_options, search_option
-from histforge.cli.output import print_table, prints_result, write_json
+from histforge.cli.options import (
+    Command,
+    Source,
+    device_option,
+    interpolation_option,
+    numbers,
+    region_option,
+    search_option,
+    takes_source,
+)
+from histforge.cli.output import (
+    output_file_option,
+    print_table,
+    prints_result,
+    wants_json,
+    write_json,
+)
 from histforge.result import Result, Table
 
 _APPROVED_HOSTS = ("doi.org", "www.hepdata.net")
@@ -23,7 +37,6 @@ _as_json = click.option("--json/--table", "as_json", default=None, help="The for
 _drop = click.option(
     "--drop", "--mask", "drop", multiple=True, metavar="CHANNEL", help="Leave a channel out."
 )
-_region = click.option("--region", help="The workspace of an archive to use.")
 _overwrite = click.option("--overwrite", is_flag=True, help="Replace files with other content.")
 _norm = click.option(
     "--norm-uncertainty", default=0.0, help="For yields, a relative uncertainty on all bins."
@@ -63,7 +76,8 @@ def _plane_options(command: Command) -> Command:
 @_drop
 @_norm
 @click.option("--cross-sections", metavar="FILE", help="Give limits on these; JSON or CSV.")
-@reading_options
+@takes_source
+@interpolation_option
 @device_option
 @click.option("--workers", type=int, help="Local processes. [default: one per core]")
 @click.option("--scheduler", metavar="ADDRESS", help="Run on this Dask scheduler.")
@@ -75,13 +89,11 @@ def _plane_options(command: Command) -> Command:
 @plots(lambda result: _draw(result))
 @_plane_options
 def scan(
-    workspace: str,
+    source: Source,
     signals: tuple[str, ...],
     patchset: tuple[str, ...],
     region: tuple[str, ...],
     norm_uncertainty: float,
-    basedir: str | None,
-    mass: float | None,
     as_json: bool | None,
     as_csv: bool,
     **options: Any,
@@ -91,25 +103,23 @@ def scan(
     WORKSPACE is a file, or an archive with its signals: a tar, a zip, a folder or a DOI.
     SIGNALS are patchsets, patch files, folders of them, or JSON or CSV tables of yields.
     """
-    from histforge.workspace.archive import is_archive
-
     _plane()
     options = {key: value for key, value in options.items() if key not in _PLANE_KEYS}
     sources = (*signals, *patchset)
     if norm_uncertainty and not sources:
         raise click.UsageError("--norm-uncertainty needs a table of yields")
     result = hf.scan(
-        workspace if is_archive(workspace) else hf.load(workspace, basedir=basedir, mass=mass),
+        source.path if source.is_archive else source.load(),
         hf.load_signals(*sources, norm_uncertainty=norm_uncertainty) if sources else None,
         region=region[0] if len(region) == 1 else region or None,
         **options,
     )
     if as_csv:
         click.echo(result.to_csv(), nl=False)
-    elif not options["output"] and _wants_json(as_json):
-        write_json(result.to_list())
-    elif not options["output"]:
+    elif not wants_json(as_json):
         print_table(result.table()._replace(notes=()))
+    elif not options["output"]:
+        write_json(result.to_list())
     for note in result.notes:
         click.echo(f"Note: {note}", err=True)
     if len(result.failed) == len(result):
@@ -124,7 +134,7 @@ def scan(
 @click.option("--cl", default=0.95, help="The confidence level.", show_default=True)
 @_plane_options
 def exclusion(scan_file: str, cl: float, **_: Any) -> Result:
-    """Find the exclusion contours of a scan's JSON, and draw them with --plot."""
+    """Find or draw the exclusion contours of a scan's JSON."""
     result = click.get_current_context().obj = hf.load_scan(scan_file)
     return hf.contours(result, cl=cl, **_plane())
 
@@ -133,29 +143,32 @@ def exclusion(scan_file: str, cl: float, **_: Any) -> Result:
 @prints_result
 @click.argument("archive")
 def regions(archive: str) -> Result:
-    """List the workspaces and signals in a tar, a zip, a folder or behind a DOI."""
+    """List the workspaces and signals of an archive.
+
+    ARCHIVE is a tar, a zip, a folder or a DOI.
+    """
     return hf.open_archive(archive)
 
 
 @click.command()
 @click.argument("workspace", default="-")
-@_region
+@region_option
 @_drop
-@reading_options
+@takes_source
 @_as_json
 @click.option("--csv", "as_csv", is_flag=True, help="Print a table of yields to fill in.")
-def bins(workspace: str, as_json: bool | None, as_csv: bool, **options: Any) -> None:
+def bins(source: Source, as_json: bool | None, as_csv: bool, **options: Any) -> None:
     """List the channels and bins that a signal's yields fill."""
     from histforge.scanning.spreadsheet import write_csv
     from histforge.scanning.table import headings_of
     from histforge.scanning.yields import bins_of
 
-    spec = _load(workspace, options).reading.spec(options["measurement"], options["poi"])
+    spec = source.load(options["region"]).reading.spec(options["measurement"], options["poi"])
     spec = spec.without(options["drop"])
     headings = headings_of(bins_of(spec))
     if as_csv:
         click.echo(write_csv([["name", *headings], ["signal", *[0] * len(headings)]]), nl=False)
-    elif _wants_json(as_json):
+    elif wants_json(as_json):
         write_json([{"channel": name, "bins": count} for name, count in bins_of(spec).items()])
     else:
         rows = [
@@ -171,18 +184,20 @@ def bins(workspace: str, as_json: bool | None, as_csv: bool, **options: Any) -> 
 @click.command("make-patchset")
 @click.argument("workspace")
 @click.argument("signals", nargs=-1, required=True)
-@_region
+@region_option
 @_drop
 @_norm
 @click.option("--description", default="Signals given as yields")
 @click.option("--hepdata", default="ins0000000", help="The record, which the format requires.")
-@reading_options
-@click.option("--output-file", type=click.Path(dir_okay=False), help="Write JSON to a file.")
-def make_patchset(workspace: str, signals: tuple[str, ...], **options: Any) -> None:
-    """Write yields or loose patches as a patchset, with the workspace's digest."""
+@takes_source
+@output_file_option
+def make_patchset(source: Source, signals: tuple[str, ...], **options: Any) -> None:
+    """Write yields or loose patches as a patchset."""
     loaded = hf.load_signals(*signals, norm_uncertainty=options["norm_uncertainty"])
     keys = ("description", "hepdata", "measurement", "poi", "drop")
-    patchset = loaded.to_patchset(_load(workspace, options), **{key: options[key] for key in keys})
+    patchset = loaded.to_patchset(
+        source.load(options["region"]), **{key: options[key] for key in keys}
+    )
     write_json(patchset.document, options["output_file"])
 
 
@@ -193,7 +208,10 @@ def make_patchset(workspace: str, signals: tuple[str, ...], **options: Any) -> N
 @click.option("--refresh", is_flag=True, help="Download again what is cached.")
 @_overwrite
 def download(doi: str, folder: str | None, **options: Any) -> None:
-    """Download and unpack a HEPData archive, by DOI or address, and print its folder."""
+    """Download and unpack a HEPData archive.
+
+    DOI may be a web address too. The folder is printed.
+    """
     click.echo(hf.download(doi, folder, **options))
 
 
@@ -246,19 +264,6 @@ def _plane() -> dict[str, Any]:
 def _draw(result: hf.Scan) -> Any:
     options = click.get_current_context().params
     return hf.plot.exclusion(result, cl=options["cl"], colour=options["colour"], **_plane())
-
-
-def _load(source: str, options: dict[str, Any]) -> hf.Workspace:
-    from histforge.workspace.archive import is_archive, open_archive
-
-    if not is_archive(source) and options["region"] is None:
-        return hf.load(source, basedir=options["basedir"], mass=options["mass"])
-    (region,) = open_archive(source).choose(options["region"] and [options["region"]], False)
-    return region.workspace
-
-
-def _wants_json(choice: bool | None) -> bool:
-    return not sys.stdout.isatty() if choice is None else choice
 
 
 COMMANDS = [scan, exclusion, regions, bins, make_patchset, download, contrib]

@@ -8,7 +8,7 @@ import click
 
 import histforge as hf
 from histforge.cli.options import device_option, takes_workspace
-from histforge.cli.output import prints_result, write_json
+from histforge.cli.output import output_file_option, prints_result, write_json
 from histforge.result import Result
 
 _kind = click.option(
@@ -64,7 +64,7 @@ def simplify(controls: tuple[str, ...], save: str | None, **options: Any) -> Res
 @click.option("--covariance", metavar="TABLE", help="Its table.")
 @click.option("--correlation", metavar="TABLE", help="Its table.")
 @click.option("--convention", type=click.Choice(["histforge", "spey"]), default="histforge")
-@click.option("--output-file", type=click.Path(dir_okay=False), help="Write JSON to a file.")
+@output_file_option
 def tables2json(
     sources: tuple[str, ...], convention: str, output_file: str | None, **options: Any
 ) -> None:
