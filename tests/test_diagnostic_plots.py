@@ -11,6 +11,7 @@ from matplotlib import pyplot
 from matplotlib.figure import Figure
 
 import histforge as hf
+from histforge.inference.yields import ChannelYields, Yield
 from tests.workspaces import modifier, normsys, sample, workspace
 
 MARKUP = r"<script>alert(1)</script> $\nosuch{$ & -->"
@@ -160,3 +161,22 @@ def test_commands_refuse_bad_options(arguments, message, command, save):
     name, *options = (path if word == "INPUT" else word for word in arguments.split())
     result = command(name, path, *options)
     assert result.exit_code and message in result.stderr
+
+
+@pytest.mark.parametrize("name", ["pulls", "ranking", "yields", "channels", "cls_curve", "belt"])
+def test_a_plot_of_a_model_names_the_call_that_is_missing(name, model):
+    with pytest.raises(hf.InputError, match=r"cannot draw a BinnedModel.*\(model\)"):
+        getattr(hf.plot, name)(model)
+
+
+def test_shifts_from_mc_statistics_are_shared_out_among_the_processes():
+    names = ("top", "W", "top (MC statistics)", "MC statistics")
+    parts = zip(names, ([30.0, 8], [10.0, 2], [0.0, -2], [-4.0, 0]), strict=True)
+    samples = {name: Yield(np.array(bins), np.ones(2), sum(bins), 1) for name, bins in parts}
+    total = Yield(np.array([36.0, 8]), np.ones(2), 44, 1)
+    channels = {"SR": ChannelYields(np.array([35.0, 7]), total, samples)}
+    ax, _ = hf.plot.yields(hf.YieldTable(stage="postfit", channels=channels, samples=names))
+    drawn = {patch.get_label(): patch.get_data() for patch in ax.patches}
+    assert not any("MC" in name for name in drawn)
+    assert drawn["W"].values == pytest.approx([9, 2])
+    assert drawn["top"].values == pytest.approx(total.bins)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from histforge.errors import InputError
-from histforge.plot.common import BLUE, ORANGE, axes_or_new, label
+from histforge.plot.common import BLUE, ORANGE, axes_or_new, check_result, label
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -23,6 +23,7 @@ def posterior(result: Posterior, ax: Axes | None = None, *, parameter: str | Non
     Args:
         parameter: A nuisance parameter to draw instead, with its central interval.
     """
+    check_result(result, "posterior(model)", "Posterior")
     name = parameter or result.poi
     draws, level = result[name].ravel(), f"{100 * result.cl:g}%"
     if name not in result.rhat:

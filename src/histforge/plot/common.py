@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+import histforge as hf
 from histforge.errors import InputError
 from histforge.extras import require
 
@@ -56,6 +57,13 @@ def name_rows(ax: Axes, names: Sequence[str], rows: int | None = None, size: flo
     ax.tick_params(axis="y", which="both", length=0)
     for row in range(1, len(names), 2):
         ax.axhspan(row - 0.5, row + 0.5, color="0.95", linewidth=0, zorder=0)
+
+
+def check_result(result: object, source: str, kind: str) -> None:
+    """Refuse anything but the public result type `kind`, which the call `source` returns."""
+    if not isinstance(result, getattr(hf, kind)):
+        cause = f"this plot cannot draw a {type(result).__name__}"
+        raise InputError.of(cause, f"Give it the result of histforge.{source}")
 
 
 def check_most(most: int) -> None:

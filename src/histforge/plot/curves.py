@@ -9,7 +9,15 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from histforge.plot import common
-from histforge.plot.common import BLUE, GREY, ONE_SIGMA_BAND, TWO_SIGMA_BAND, Style, axes_or_new
+from histforge.plot.common import (
+    BLUE,
+    GREY,
+    ONE_SIGMA_BAND,
+    TWO_SIGMA_BAND,
+    Style,
+    axes_or_new,
+    check_result,
+)
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -31,6 +39,7 @@ def cls_curve(
         components: Also draw CLs+b and CLb.
         log: Use a logarithmic axis for CLs.
     """
+    check_result(result, "cls_curve(model)", "CLsCurve")
     ax, mu, band, limit = axes_or_new(ax), result.mu, result.expected.T, result.limit
     ax.plot(mu, result.observed, color="black", label="Observed", zorder=3)
     ax.plot(mu, band[2], "--", color="black", label="Expected", zorder=3)
@@ -68,6 +77,7 @@ def likelihood_scan(
         levels: The confidence levels to mark.
         label: Names this scan in the legend.
     """
+    check_result(result, "likelihood_scan(model)", "LikelihoodScan")
     ax = axes_or_new(ax)
     drawn = sum(line.get_gid() == "scan" for line in ax.lines)
     draw = _profile if len(result.axes) == 1 else _contours
@@ -121,6 +131,7 @@ def _contours(
 
 def goodness_of_fit(result: GoodnessOfFit, ax: Axes | None = None) -> Axes:
     """Draw the observed statistic against the χ² distribution, and against toys if it has any."""
+    check_result(result, "goodness_of_fit(model)", "GoodnessOfFit")
     from scipy.stats import chi2
 
     ax, degrees = axes_or_new(ax), result.degrees_of_freedom

@@ -10,7 +10,7 @@ import numpy as np
 
 from histforge.errors import InputError, suggest
 from histforge.plot import common
-from histforge.plot.common import BLUE, GREY, ONE_SIGMA_BAND, ORANGE, axes_or_new
+from histforge.plot.common import BLUE, GREY, ONE_SIGMA_BAND, ORANGE, axes_or_new, check_result
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -83,6 +83,7 @@ def _histograms(
 
 def belt(result: FeldmanCousins, ax: Axes | None = None) -> Axes:
     """Draw the observed statistic against its critical values, or in 2-D the confidence region."""
+    check_result(result, "feldman_cousins(model)", "FeldmanCousins")
     ax, names = axes_or_new(ax), [common.label(name) for name in result.axes]
     level = f"{100 * result.cl:.4g}% CL"
     if len(names) == 2:
@@ -118,6 +119,7 @@ def injection(
     show: Literal["bias", "pulls", "coverage"] = "bias",
 ) -> Axes:
     """Draw the bias or the coverage against the injected signal, or the toys' pulls."""
+    check_result(result, "injection_test(model)", "Injection")
     if show not in (kinds := ("bias", "pulls", "coverage")):
         raise InputError.of(f"{show!r} cannot be drawn", suggest(str(show), kinds))
     ax, poi = axes_or_new(ax), common.label(result.poi)

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 _OBSERVED = "#a50f15"
+_LEGEND_ROOM = 0.24
 
 
 def exclusion(
@@ -64,7 +65,9 @@ def exclusion(
     ax.use_sticky_edges = False
     ax.margins(0.03)
     ax.autoscale_view()
-    ax.legend(title=f"{100 * cl:g}% CL", fontsize=9, loc="upper left", framealpha=0.9)
+    low, high = ax.get_ylim()
+    ax.set_ylim(low, high + _LEGEND_ROOM * (high - low))
+    ax.legend(title=f"{100 * cl:g}% CL", fontsize=8, loc="upper center", ncols=3, frameon=False)
     return ax
 
 

@@ -17,6 +17,7 @@ from histforge.plot.common import (
     Style,
     axes_or_new,
     check_most,
+    check_result,
     label,
     labels,
     legend_above,
@@ -45,6 +46,7 @@ def pulls(result: Pulls, ax: Axes | None = None, *, most: int = 600) -> Axes:
     Args:
         most: Keep only this many, the most pulled.
     """
+    check_result(result, "pulls(model)", "Pulls")
     check_most(most)
     names = sorted(result.largest()[:most], key=_natural)
     columns = 1 if ax else min(_COLUMNS, max(1, math.ceil(len(names) / _ROWS_PER_COLUMN)))
@@ -70,6 +72,7 @@ def ranking(result: Ranking, ax: Axes | None = None, *, most: int = 20) -> Axes:
 
     A parameter with no constraint has its fitted value written in its row.
     """
+    check_result(result, "ranking(model)", "Ranking")
     check_most(most)
     impacts = result.impacts[:most]
     ax, rows = axes_or_new(ax, 8.5, 1.9 + 0.27 * len(impacts)), range(len(impacts))
@@ -108,6 +111,7 @@ def ranking(result: Ranking, ax: Axes | None = None, *, most: int = 20) -> Axes:
 
 def breakdown(result: Breakdown, ax: Axes | None = None) -> Axes:
     """Draw each part of the uncertainty as a bar from its lower to its upper size."""
+    check_result(result, "breakdown(model)", "Breakdown")
     names, errors = zip(*result.parts(), strict=True)
     ax = axes_or_new(ax, 7.5, 1.2 + 0.32 * len(names))
     down, up = np.nan_to_num(np.array(errors, dtype=float)).T
@@ -130,6 +134,7 @@ def correlations(result: Correlations, ax: Axes | None = None, *, most: int = 25
     Args:
         most: Keep only this many parameters, those with the strongest correlations.
     """
+    check_result(result, "correlations(model)", "Correlations")
     check_most(most)
     shown = result.reduced(most)
     count, names = len(shown.names), labels(shown.names, 36)

@@ -9,12 +9,12 @@ import warnings
 from collections.abc import Callable, Iterator
 from functools import partial
 from html import escape
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import histforge as hf
 from histforge.errors import FitError, HistforgeWarning, InputError
 from histforge.extras import require
+from histforge.formats.output import replacing
 from histforge.plot import curves, parameters, stacks
 from histforge.result import Table, html_table
 
@@ -84,7 +84,8 @@ def report(
         ]
     )
     if path is not None:
-        Path(path).write_bytes(page.encode("utf-8", "backslashreplace"))
+        with replacing(path) as draft:
+            draft.write_bytes(page.encode("utf-8", "backslashreplace"))
     return page
 
 

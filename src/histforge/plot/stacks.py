@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -11,13 +11,13 @@ from numpy.typing import ArrayLike, NDArray
 from scipy.special import gammaincinv, ndtr
 
 from histforge.errors import InputError
-from histforge.plot.common import Style, label, labels, new_figure
+from histforge.plot.common import Style, check_result, label, labels, new_figure
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
-    from histforge.inference.yields import YieldTable
+    from histforge.inference.yields import Yield, YieldTable
 
 Array = NDArray[np.floating[Any]]
 
@@ -28,6 +28,7 @@ _COLORS = (
     *("#2e8b57", "#f7e463", "#c5b0d5", "#1f3f77", "#a1d99b"),
 )
 _SLANT: Style = {"rotation": 30, "ha": "right", "rotation_mode": "anchor"}
+_SHIFT = "MC statistics"
 _OTHER = "#d9d9d9"
 _BAND: Style = {"facecolor": "none", "edgecolor": "0.3", "hatch": "////", "linewidth": 0}
 
@@ -65,6 +66,7 @@ def yields(
         edges: The edges of the bins; by default they are numbered.
         log: Whether the scale is logarithmic; by default if the yields span a wide range.
     """
+    check_result(result, "yields(model)", "YieldTable")
     if channel is None and len(result.channels) == 1:
         (channel,) = result.channels
     panel = _sums(result) if channel is None else _bins(result, channel)
@@ -100,6 +102,7 @@ def channels(
     log: bool | None = None,
 ) -> Figure:
     """Draw the bins of several channels in a grid with one legend; by default of all channels."""
+    check_result(result, "yields(model)", "YieldTable")
     names = list(result.channels if names is None else names)
     panels = [_bins(result, name) for name in names]
     if not 1 <= len(names) <= MOST_PANELS:
@@ -132,14 +135,32 @@ def _pair(figure: Figure) -> tuple[Axes, Axes]:
 
 def _bins(result: YieldTable, channel: str) -> _Panel:
     data, total, samples = result[channel]
-    return _Panel(data, total.bins, total.errors, {name: x.bins for name, x in samples.items()})
+    return _Panel(data, total.bins, total.errors, _processes(samples))
+
+
+def _processes(samples: Mapping[str, Yield]) -> dict[str, Array]:
+    """Return the yields with a datacard's MC statistics shared out: they are shifts, not events."""
+    events = {name: x.bins for name, x in samples.items() if not _is_shift(name)}
+    for name in events:
+        if own := samples.get(f"{name} ({_SHIFT})"):
+            events[name] = events[name] + own.bins
+    if _SHIFT not in samples or not events:
+        return events
+    total = np.sum(list(events.values()), 0)
+    factor = 1 + samples[_SHIFT].bins / np.where(total > 0, total, np.inf)
+    return {name: bins * factor for name, bins in events.items()}
+
+
+def _is_shift(sample: str) -> bool:
+    return sample == _SHIFT or sample.endswith(f" ({_SHIFT})")
 
 
 def _sums(result: YieldTable) -> _Panel:
     every = list(result.channels.values())
+    processes = [_processes(channel.samples) for channel in every]
     samples = {
-        name: np.array([c.samples[name].sum if name in c.samples else 0.0 for c in every])
-        for name in {name for channel in every for name in channel.samples}
+        name: np.array([np.sum(each.get(name, 0.0)) for each in processes])
+        for name in set().union(*processes)
     }
     columns = np.array([(c.data.sum(), c.total.sum, c.total.sum_error) for c in every]).T
     return _Panel(columns[0], columns[1], columns[2], samples)
@@ -147,8 +168,9 @@ def _sums(result: YieldTable) -> _Panel:
 
 def _layers(result: YieldTable) -> list[_Layer]:
     """Return the stack from the bottom up, the same in every channel, with the signal on top."""
-    signals = [name for name in result.samples if name in result.signals]
-    backgrounds = [name for name in result.samples if name not in signals]
+    processes = [name for name in result.samples if not _is_shift(name)]
+    signals = [name for name in processes if name in result.signals]
+    backgrounds = [name for name in processes if name not in signals]
     layers = [_Layer(x, color, (x,)) for x, color in zip(backgrounds, _COLORS, strict=False)]
     if rest := backgrounds[len(_COLORS) :]:
         layers.append(_Layer(rest[0] if len(rest) == 1 else "Other", _OTHER, tuple(rest)))
