@@ -83,3 +83,11 @@ def test_a_table_is_printed_beside_the_file(command, tmp_path):
         point = ("--patchset", PATCHSET, "--name", "m500_100")
         assert "CLs" in command(name, BACKGROUND, *point, "-o", output, "--table").stdout
         assert "CLs_obs" in output.read_text()
+
+
+@pytest.mark.parametrize("name", ["limit", "report", "make-patchset"])
+def test_a_result_never_replaces_an_input(name, command, tmp_path):
+    signal = shutil.copy(EXAMPLES / "signal.json", tmp_path)
+    arguments = [signal] if name == "make-patchset" else ["-p", signal]
+    assert "one of the inputs" in command(name, BACKGROUND, *arguments, "-o", signal).stderr
+    assert Path(signal).read_bytes() == (EXAMPLES / "signal.json").read_bytes()

@@ -165,7 +165,7 @@ def test_commands_refuse_bad_options(arguments, message, command, save):
 
 @pytest.mark.parametrize("name", ["pulls", "ranking", "yields", "channels", "cls_curve", "belt"])
 def test_a_plot_of_a_model_names_the_call_that_is_missing(name, model):
-    with pytest.raises(hf.InputError, match=r"cannot draw a BinnedModel.*\(model\)"):
+    with pytest.raises(hf.InputError, match=r"cannot draw the type BinnedModel.*\(model\)"):
         getattr(hf.plot, name)(model)
 
 

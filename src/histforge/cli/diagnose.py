@@ -110,8 +110,6 @@ def report(model: hf.Model, output_file: str, title: str | None, **options: Any)
     prepare_drawing(output_file, "--output-file")
     given = click.get_current_context().params
     files = [Path(name) for name in (given["workspace"], *given["patch"]) if name != "-"]
-    if any(Path(output_file).resolve() == file.resolve() for file in files):
-        raise click.BadParameter("it is one of the inputs", param_hint="--output-file")
     names = [file.name for file in files] + [given["name"]] * bool(given["name"])
     hf.report(model, output_file, title=title or " + ".join(names) or "Fit report", **options)
     click.echo(f"Wrote {output_file}", err=True)

@@ -11,6 +11,7 @@ import click
 
 import histforge as hf
 from histforge.cli.options import Command, search_option, takes_model
+from histforge.cli.output import check_output
 from histforge.extras import require
 
 _PICTURES = (".pdf", ".png", ".svg", ".eps", ".jpg")
@@ -73,6 +74,5 @@ def plots(draw: str | Callable[[Any], Any]) -> Callable[[Command], Command]:
 
 def prepare_drawing(path: str, option: str) -> None:
     """Find out before any fit whether a file can be drawn, and keep windows shut."""
-    if not Path(path).absolute().parent.is_dir():
-        raise click.BadParameter("its folder does not exist", param_hint=option)
+    check_output(path, option)
     require("matplotlib", "plot").use("agg")

@@ -84,7 +84,7 @@ def takes_source(command: Command) -> Command:
 
     @wraps(command)
     def gathering(workspace: str, **options: Any) -> Any:
-        if workspace == "-" and sys.stdin.isatty():
+        if workspace == "-" and (sys.stdin is None or sys.stdin.isatty()):
             raise click.UsageError("name a WORKSPACE, or pipe one in")
         reading = {name: options.pop(name) for name in Source._fields[1:]}
         return command(source=Source(workspace, **reading), **options)

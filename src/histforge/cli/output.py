@@ -14,6 +14,8 @@ import click
 from histforge.formats.output import replacing
 from histforge.result import Result, Table, cell_text
 
+_INPUTS = ("workspace", "patch", "patchset", "signals", "with_card", "scan_file", "archive")
+
 output_file_option = click.option(
     "-o", "--output-file", type=click.Path(dir_okay=False), help="Write JSON to a file."
 )
@@ -24,6 +26,19 @@ def wants_json(choice: bool | None) -> bool:
     return not sys.stdout.isatty() if choice is None else choice
 
 
+def check_output(path: str | None, option: str = "--output-file") -> None:
+    """Refuse, before any work, a result's file that cannot be written or that holds an input."""
+    if path is None:
+        return
+    if not Path(path).absolute().parent.is_dir():
+        raise click.BadParameter("its folder does not exist", param_hint=option)
+    given = click.get_current_context().params
+    values = (given.get(name) or () for name in _INPUTS)
+    inputs = (file for value in values for file in ([value] if isinstance(value, str) else value))
+    if any(Path(path).resolve() == Path(file).resolve() for file in inputs):
+        raise click.BadParameter("it is one of the inputs", param_hint=option)
+
+
 def prints_result(command: Callable[..., Result]) -> Callable[..., None]:
     """Give a command that returns a result the options and the code to print it."""
 
@@ -31,8 +46,7 @@ def prints_result(command: Callable[..., Result]) -> Callable[..., None]:
     @click.option("--json/--table", "as_json", default=None, help="Choose the form of the output.")
     @wraps(command)
     def printing(output_file: str | None, as_json: bool | None, **options: Any) -> None:
-        if output_file and not Path(output_file).absolute().parent.is_dir():
-            raise click.BadParameter("its folder does not exist", param_hint="--output-file")
+        check_output(output_file)
         result = command(**options)
         if output_file or wants_json(as_json):
             write_json(result.to_dict(), output_file)

@@ -22,6 +22,7 @@ from histforge.cli.options import (
     takes_source,
 )
 from histforge.cli.output import (
+    check_output,
     output_file_option,
     print_table,
     prints_result,
@@ -193,6 +194,7 @@ def bins(source: Source, as_json: bool | None, as_csv: bool, **options: Any) -> 
 @output_file_option
 def make_patchset(source: Source, signals: tuple[str, ...], **options: Any) -> None:
     """Write yields or loose patches as a patchset."""
+    check_output(options["output_file"])
     loaded = hf.load_signals(*signals, norm_uncertainty=options["norm_uncertainty"])
     keys = ("description", "hepdata", "measurement", "poi", "drop")
     patchset = loaded.to_patchset(

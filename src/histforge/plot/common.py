@@ -62,7 +62,7 @@ def name_rows(ax: Axes, names: Sequence[str], rows: int | None = None, size: flo
 def check_result(result: object, source: str, kind: str) -> None:
     """Refuse anything but the public result type `kind`, which the call `source` returns."""
     if not isinstance(result, getattr(hf, kind)):
-        cause = f"this plot cannot draw a {type(result).__name__}"
+        cause = f"this plot cannot draw the type {type(result).__name__}"
         raise InputError.of(cause, f"Give it the result of histforge.{source}")
 
 

@@ -140,7 +140,7 @@ def _bins(result: YieldTable, channel: str) -> _Panel:
 
 def _processes(samples: Mapping[str, Yield]) -> dict[str, Array]:
     """Return the yields with a datacard's MC statistics shared out: they are shifts, not events."""
-    events = {name: x.bins for name, x in samples.items() if not _is_shift(name)}
+    events: dict[str, Array] = {name: x.bins for name, x in samples.items() if not _is_shift(name)}
     for name in events:
         if own := samples.get(f"{name} ({_SHIFT})"):
             events[name] = events[name] + own.bins
