@@ -80,6 +80,7 @@ def test_a_dict_may_hold_arrays_and_is_copied():
         (b'{"channels": ' + b"[" * 300 + b"]" * 300 + b"}", "nested deeper"),
         (gzip.compress(b"{}" * 99)[:-9], "cannot be read"),
         (json.dumps(ADD).encode(), "a patch or a patchset"),
+        (b'{"name": "x", "data": [1], "data": [2]}', "'data' appears twice"),
         (b"3", "not of type object"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -163,6 +164,13 @@ def test_all_problems_are_reported_at_once():
         (counting([1], [2, 3], [1, 2]), "sample 'signal' has 1 bins"),
         (counting([0], [2], [1]), "changes no bin"),
         (counting([1, 0], [2, 0], [1, 1]), "bin 1 has a count of 1 where every sample is 0"),
+        (counting([1, 1], [2, -0.4], [1, 1]), "bin 1 has the negative total"),
+        (counting([1], [2], [1], settings=[{"name": "mu", "bounds": [[0, 10**400]]}]), "pairs"),
+        (workspace({"SR": ([1], [signal([1])])}, poi="Mu"), "'Mu' is not a parameter"),
+        (
+            workspace({"SR": ([1], [signal([3]), signal([-3]) | {"name": "minus"}])}),
+            "changes no bin",
+        ),
         (counting([1], [10**400], [1]), "not a finite number"),
         (workspace({"SR": ([1], [signal([1]), signal([1])])}), "sample 'signal' appears twice"),
         (

@@ -253,3 +253,20 @@ def test_bad_arguments_are_refused(call):
 def test_names_stay_text_in_the_notebook_view():
     model = compiled(counting([5], [20], [20], normsys("<b>x</b>", 0.9, 1.1)))
     assert "&lt;b&gt;x" in hf.fit(model)._repr_html_()
+
+
+def test_an_excess_is_tested_where_the_nominal_signal_is_impossible():
+    result = hf.discovery(compiled(counting([-1, 1], [1, 10], [3, 10])))
+    assert result.z == 0 and math.isnan(result.expected_z)
+    assert "no expected value" in result.notes[0]
+
+
+def test_a_factor_on_its_bound_leaves_the_other_uncertainties():
+    norm, transfer = modifier("n", "normfactor"), modifier("x", "normfactor")
+    channels = {
+        "A": ([30], [sample("b", [1], norm)]),
+        "B": ([0], [sample("b", [1], norm, transfer)]),
+    }
+    result = hf.fit(compiled(workspace(channels, poi="")))
+    assert result.uncertainties["n"] == pytest.approx(math.sqrt(30))
+    assert math.isnan(result.uncertainties["x"]) and result.at_bound == ("x",)

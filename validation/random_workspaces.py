@@ -75,6 +75,16 @@ def numbers(result):
     return np.array([result.observed, *result.expected])
 
 
+def crosses_at(model, limit):
+    """Return whether CLs, computed afresh, passes 0.05 at the observed and the median limit."""
+    for index in (0, 3):
+        if math.isfinite(mu := numbers(limit)[index]):
+            below, above = (numbers(hf.cls(model, mu * k))[index] for k in (0.999, 1.001))
+            if not below > 0.05 > above:
+                return False
+    return True
+
+
 def check(seed):
     """Return what is wrong on one workspace. A refusal is noted; any other exception is a crash."""
     document = random_workspace(seed, harsh=True, signal_staterror=seed % 2 == 1)
@@ -89,6 +99,8 @@ def check(seed):
         limit = hf.upper_limit(model)
         if np.isnan([*numbers(result), *numbers(limit), hf.discovery(model).z]).any():
             faults.append("NaN")
+        if not crosses_at(model, limit):
+            faults.append("limit is no crossing")
         if seed % 2 == 0:
             factor = 10.0 ** (seed % 13 - 6)
             scaled = hf.upper_limit(hf.load(with_signal_scaled(document, factor)).compile())

@@ -65,3 +65,14 @@ def test_the_command_on_a_patchset(data, command):
     name = next(iter(hf.load_patchset(data / "pyhf/stale-digest/patchset.json"))).name
     assert "digest" in run("stale-digest", name).stderr
     assert run("stale-digest", name, "--no-verify").exit_code == 0
+
+
+@pytest.mark.parametrize(
+    ("grid", "name"), [("sbottom-A", "sbottom_700_680_550"), ("sbottom-B", "sbottom_700_131_1")]
+)
+def test_a_signal_with_no_limit_is_not_excluded_at_a_huge_strength(data, grid, name):
+    folder = data / "pyhf" / grid
+    model = hf.load(folder / "BkgOnly.json").patch(folder / f"patches/patch.{name}.json").compile()
+    for mu in (1e2, 1e3, 1e4):
+        result = hf.cls(model, mu)
+        assert min(result.observed, result.expected[2]) > 0.05

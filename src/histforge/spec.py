@@ -225,6 +225,27 @@ class Spec:
             ]
         return problems
 
+    def doubts(self) -> list[Problem]:
+        """Return what is no obstacle to compiling, but will stop a test of the POI."""
+        tested = self._near_poi() or any(p.name == self.poi for p in self.parameters)
+        problems = [problem] if tested and (problem := self.poi_problem()) else []
+        for channel in self.channels:
+            background = [sample for sample in channel.samples if self.poi not in sample.factors]
+            if any(sample.morphs or sample.formulas for sample in background):
+                continue
+            problems += [
+                Problem(
+                    file=self.source,
+                    cause=f"channel {channel.name!r}, bin {index} has the negative total "
+                    f"{sum(yields):g} with no signal",
+                    remedy="Correct the yields of that bin, or remove it",
+                )
+                for index, yields in enumerate(zip(*(s.nominal for s in background), strict=True))
+                if sum(yields) < 0
+                and (max(yields) <= 0 or not any(s.parameters for s in background))
+            ]
+        return problems
+
     def poi_problem(self) -> Problem | None:
         """Return why no hypothesis on the parameter of interest can be tested, if so."""
         if not self.poi and self.pois:
@@ -233,15 +254,32 @@ class Spec:
         elif not self.poi:
             cause, remedy = "the model has no parameter of interest", "Name one with poi= or --poi"
         elif self.poi not in (parameter.name for parameter in self.parameters):
-            free = [p.name for p in self.parameters if p.name not in self.constraints]
             cause = f"the POI {self.poi!r} is not a parameter of the model, so there is no signal"
             remedy = "Apply a signal patch, or name another POI with poi= or --poi"
-            # Only a slip of the keys is suggested: the other free factors scale backgrounds.
-            near = difflib.get_close_matches(self.poi, free, n=1, cutoff=0.85)
-            remedy += f". {suggest(self.poi, near)}" if near else ""
-        elif not any(self.poi in s.parameters and s.filled_bins for s in self.samples()):
+            remedy += f". Did you mean {near!r}?" if (near := self._near_poi()) else ""
+        elif not any(map(self._has_signal, self.channels)):
             cause = f"the POI {self.poi!r} changes no bin, so it can be neither tested nor limited"
             remedy = "Give the signal a yield"
         else:
             return None
         return Problem(file=self.source, cause=cause, remedy=remedy)
+
+    def _near_poi(self) -> str:
+        """Return the free parameter whose name is the POI's but for a slip of the keys."""
+        free = {p.name.lower(): p.name for p in self.parameters if p.name not in self.constraints}
+        near = difflib.get_close_matches((self.poi or "").lower(), free, n=1, cutoff=0.9)
+        return free[near[0]] if near else ""
+
+    def _has_signal(self, channel: Channel) -> bool:
+        carriers = [s for s in channel.samples if self.poi in s.parameters and s.filled_bins]
+        if any(len(sample.factors) > 1 for sample in carriers):
+            zeros = {p.name for p in self.parameters if p.fixed and not p.init} - {self.poi}
+            carriers = [sample for sample in carriers if zeros.isdisjoint(sample.factors)]
+        # Samples with the same modifiers can cancel.
+        alike: dict[Sample, list[tuple[float, ...]]] = {}
+        for sample in carriers if len(carriers) > 1 else ():
+            alike.setdefault(replace(sample, name="", nominal=()), []).append(sample.nominal)
+        return len(carriers) == 1 or any(
+            shape.morphs or any(map(sum, zip(*yields, strict=True)))
+            for shape, yields in alike.items()
+        )

@@ -10,8 +10,10 @@ import os
 import re
 import sys
 import zlib
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from typing import IO, Any
 
 from histforge.errors import InputError
@@ -86,7 +88,9 @@ def parse_json(content: bytes, file: str) -> Any:
     """Return the value of a JSON text."""
     try:
         with collector_paused():
-            return json.loads(content)
+            return json.loads(content, object_pairs_hook=partial(_object, file=file))
+    except InputError:
+        raise
     except RecursionError:
         raise _too_deep(file) from None
     except UnicodeDecodeError as error:
@@ -115,6 +119,15 @@ def check_depth(value: Any, file: str) -> None:
         ]
     if level:
         raise _too_deep(file)
+
+
+def _object(pairs: list[tuple[str, Any]], file: str) -> dict[str, Any]:
+    value = dict(pairs)
+    if len(value) < len(pairs):
+        key = Counter(key for key, _ in pairs).most_common(1)[0][0]
+        owner = f"the object named {value['name']!r}" if "name" in value else "one object"
+        raise InputError.of(f"the key {key!r} appears twice in {owner}", "Remove one", file=file)
+    return value
 
 
 def _plain(value: Any) -> Any:

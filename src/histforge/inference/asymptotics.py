@@ -233,6 +233,22 @@ def asymptotic_cls(
     return result
 
 
+def _expected_q0(hypothesis: Hypothesis, expected: Expectation) -> Tensor:
+    """Return q0 on the Asimov data of the tested signal."""
+    fitter, point = hypothesis.fitter, hypothesis.tested.point
+    if fitter.failures[0]:
+        return hypothesis.q0
+    if expected == "prefit":
+        point = fitter.model.init.clone()
+        point[:, hypothesis.column] = hypothesis.mu or 0.0
+    asimov = Asimov(fitter, point)
+    fits = asimov.fits.fixing(hypothesis.column, 0.0)
+    null = fitter.run(fits)
+    possible = ~null.value.isnan() & asimov.value.isfinite()
+    fitter.require(fits, null, "the fit to Asimov data", possible)
+    return twice_difference(null.value, asimov.value)
+
+
 def asymptotic_discovery(
     model: Model, mu: float = 1.0, *, expected: Expectation = "postfit", global_search: bool = True
 ) -> Discovery:
@@ -242,22 +258,19 @@ def asymptotic_discovery(
     with model.running():
         fitter = Fitter(model, global_search)
         hypothesis = Hypothesis(fitter, mu, "q0")
-        point = hypothesis.tested.point
-        if expected == "prefit":
-            point = model.init.clone()
-            point[:, hypothesis.column] = mu
-        asimov = Asimov(fitter, point)
-        fits = asimov.fits.fixing(hypothesis.column, 0.0)
-        null = fitter.run(fits)
-        possible = ~null.value.isnan() & asimov.value.isfinite()
-        fitter.require(fits, null, "the fit to Asimov data", possible)
-        fitter.raise_failure()
-        z = torch.cat([hypothesis.q0, twice_difference(null.value, asimov.value)]).sqrt()
+        q0_asimov, remarks = _expected_q0(hypothesis, expected), []
+        if failure := fitter.failures[0]:
+            # The observed significance does not need the signal at the strength mu to be possible.
+            fitter = Fitter(model, global_search)
+            hypothesis, q0_asimov = Hypothesis(fitter, None, "q0"), q0_asimov * math.nan
+            fitter.raise_failure()
+            remarks.append(f"There is no expected value, since {failure}.")
+        z = torch.cat([hypothesis.q0, q0_asimov]).sqrt()
         strength = hypothesis.best.where(hypothesis.best > 0, mu)
-        (notes,) = model.notes(hypothesis.background.point, model.observed, strength)
         if hypothesis.background.value.isinf().any():
             cause = model.diagnose(hypothesis.background.point, model.observed)
-            notes = (f"The background alone cannot give these data: {cause}.", *notes)
+            remarks.append(f"The background alone cannot give these data: {cause}.")
+        notes = (*remarks, *model.notes(hypothesis.background.point, model.observed, strength)[0])
         return Discovery(
             poi=model.poi or "",
             mu=mu,

@@ -119,9 +119,14 @@ def fit(
         fitter.require(fits, minimum, "the fit")
         fitter.raise_failure()
         point, free = minimum.point, (fits.low < fits.high)[0]
-        covariance = invert_hessian(model.expand(point, fits.data).hessian()[0], free)
-        variance = covariance.diagonal()
         on_bound = free & ((point <= fits.low) | (point >= fits.high))[0]
+        hessian = model.expand(point, fits.data).hessian()[0]
+        covariance = invert_definite(hessian, free)
+        if covariance is None:
+            # Past a bound the NLL may curve down. The other parameters still have a covariance.
+            covariance = invert_hessian(hessian, free & ~on_bound)
+            covariance.diagonal().masked_fill_(on_bound, math.nan)
+        variance = covariance.diagonal()
 
         def named(mask: Tensor) -> tuple[str, ...]:
             return tuple(model.names[index] for index in mask.nonzero()[:, 0].tolist())
@@ -130,7 +135,10 @@ def fit(
             f"{text}: {', '.join(named(mask))}."
             for text, mask in (
                 ("The data do not determine these parameters", variance.isinf()),
-                ("The Hessian at the boundary gives no uncertainty for", variance < 0),
+                (
+                    "The Hessian is not positive definite, so there is no uncertainty for",
+                    ~(variance >= 0),
+                ),
             )
             if mask.any()
         ]

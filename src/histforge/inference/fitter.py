@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -166,7 +167,8 @@ class Fitter:
             point = minimise(problem, point, tolerance=1e-3).point
         rows = torch.arange(len(init), device=init.device).repeat(3)
         restarts = Restarts(rows, torch.cat([point, failed.point, init]))
-        try_restarts(self.problem(fits), failed, restarts)
+        for stiffness in (30.0, 1e5):  # A stiff wall is slow to follow, but cannot be slipped.
+            try_restarts(replace(self.problem(fits), stiffness=stiffness), failed, restarts)
         return failed
 
     def note_rivals(self, fits: Fits, minimum: Minimum) -> None:

@@ -12,13 +12,16 @@ from torch import Tensor
 from histforge.errors import InputError, suggest
 from histforge.inference.fitter import Fits, Fitter, join, twice_difference
 from histforge.model import Model
-from histforge.solver import Minimum
+from histforge.solver import Minimum, minimise
 
 Statistic = Literal["qtilde", "q", "q0", "t"]
 Expectation = Literal["postfit", "prefit"]
 
 # Two minima are out of order when they differ by more than this, plus rounding.
 _DISORDER = 1e-7
+# A rise in the NLL, of ten standard deviations, past which a fit may have lost its way.
+_FAR_OUT = 50.0
+_APPROACH_STEPS = 6
 
 
 def check_choice(value: str, choices: Any, what: str) -> None:
@@ -107,6 +110,8 @@ class Hypothesis:
         self.free, self.tested = found[:size], found[size : 2 * size]
         self._free_fits, self._tested_fits = batches[0], warm.fixing(self.column, mu or 0.0)
         self._expected = found[2 * size :] if with_asimov else None
+        if mu is not None:
+            self._approach(self._tested_fits, self.tested, self.background.value)
         self._reconcile()
 
         poi = model.poi
@@ -140,6 +145,7 @@ class Hypothesis:
         """The fit at the tested μ to the background's Asimov data."""
         fits = self.asimov.fits.fixing(self.column, self.mu or 0.0)
         minimum = self.fitter.run(fits) if self._expected is None else self._expected
+        self._approach(fits, minimum, self.asimov.value)
         self.fitter.require(fits, minimum, "the fit to Asimov data")
         return minimum
 
@@ -153,6 +159,22 @@ class Hypothesis:
         """Repeat some members' free fits from points that are known to be better."""
         fits = self._free_fits.rows(members)._replace(start=start)
         self.free[members] = self.fitter.run(fits)
+
+    def _approach(self, fits: Fits, minimum: Minimum, background: Tensor) -> None:
+        """Where the tested μ looks far out of reach, also come at it in steps from below.
+
+        A nuisance parameter that hides the signal sits in a valley too narrow to find from afar.
+        """
+        fitter, rise = self.fitter, minimum.value - background
+        if not fitter.global_search or fitter.model.unimodal or not (rise > _FAR_OUT).any():
+            return
+        rows = ((rise > _FAR_OUT) & rise.isfinite()).nonzero()[:, 0]
+        path = fits.rows(rows)
+        for step in range(_APPROACH_STEPS, 0, -1):
+            mu = (self.mu or 0.0) * rise[rows] ** (-step / _APPROACH_STEPS)
+            problem = fitter.problem(path.fixing(self.column, mu))
+            path = path._replace(start=minimise(problem, path.start, tolerance=1e-2).point)
+        fitter.restart(fits, minimum, rows, path.start)
 
     def _reconcile(self) -> None:
         """Where one fit has found a basin, let the others try it."""

@@ -95,8 +95,7 @@ class BinnedModel(ChannelModel):
         self.has_formulas = any(builder.formulas for builder in builders)
         own = (sample for channels in layout.own for samples in channels for sample in samples)
         self._only_signals_differ = all(self.poi in sample.factors for sample in own)
-        self.unimodal = self.grid is None and not self.has_formulas
-        self.linear = all(
+        self.unimodal = self.linear = all(
             block.others is None and all(isinstance(piece, Linear) for piece in block.pieces)
             for block in self.blocks
         )

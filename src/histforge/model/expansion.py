@@ -105,9 +105,7 @@ class BinnedExpansion(Expansion):
     def hessian_product(self, vector: Tensor) -> Tensor:
         product = self._diagonal * vector
         if self.direct:
-            return product + self._transposed(
-                *self.jacobian[1:], self._weight * self._times(vector)
-            )
+            return product + self._gauss_newton(vector)
         if pushed := [block.push(vector) for block in self.varying]:
             slope = self._weight * sum((change for change, _ in pushed[1:]), pushed[0][0])
             for block, (_, relative) in zip(self.varying, pushed, strict=True):
@@ -201,6 +199,18 @@ class BinnedExpansion(Expansion):
     def restarts(self, low: Tensor, high: Tensor, thorough: Tensor) -> Restarts | None:
         return suspect_starts(self, low, high, thorough)
 
+    def bend_along(self, vector: Tensor) -> Tensor:
+        """Return Σ w ∇²λ times a vector: the part of the Hessian that need not be positive."""
+        return self.hessian_product(vector) - self._gauss_newton(vector) - self.prior * vector
+
+    def centres(self) -> Tensor:
+        """Return where its constraint would have each parameter; 0 where there is none."""
+        constraints, centres = self.model.constraints, torch.zeros_like(self.theta)
+        _, counts, values = self.model.split_data(self.data)
+        constraints.poisson.add(centres, counts / constraints.scale)
+        constraints.gaussian.add(centres, values)
+        return centres
+
     def best_gain(self, shifts: Tensor, free: Tensor) -> Tensor:
         """Return how far the value could fall if multiples of a shift came for free.
 
@@ -236,6 +246,9 @@ class BinnedExpansion(Expansion):
         room = 1.01 * self.total + (0.5 - penalty.multiplier) / penalty.stiffness
         own = self._room[:, : self.model.bins]
         own.copy_(room.where(scarce & (curvature == 0), own))
+
+    def _gauss_newton(self, vector: Tensor) -> Tensor:
+        return self._transposed(*self.jacobian[1:], self._weight * self._times(vector))
 
     def _times(
         self, vector: Tensor, shared: Tensor | None = None, local: Tensor | None = None

@@ -55,7 +55,7 @@ class Layout:
 
     def varied_factors(self) -> list[bool]:
         """Return which columns are factors on a sample that also has variations."""
-        found = set()
+        found: set[int | None] = set()
         for channels, columns in zip(
             [self.common, *self.own], [self.positions[0], *self.positions], strict=True
         ):

@@ -13,13 +13,13 @@ and scattered points once there is a sign of several minima.
 from __future__ import annotations
 
 import math
-from functools import cache
 from typing import TYPE_CHECKING
 
-import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
+from histforge.model.scatter import scattered
 from histforge.solver import Restarts
 
 if TYPE_CHECKING:
@@ -36,26 +36,22 @@ _MOST_INFLATIONS = 4
 _LEAST_RETURN = 0.4
 # How many standard deviations from zero a revived factor starts.
 _REVIVAL = 6.0
-# The loss of convexity, the deviance and the pull that make a small model suspect.
-_WOBBLE, _STRAINED, _STRONG_PULL = 0.2, 20.0, 2.0
-# Scattered starts vary this many of the least convex parameters. Where that is all of them and the
-# bins are few, the starts are both cheap and telling, so there are more, and on less suspicion.
-_SCATTERED_PARAMETERS, _FEW_BINS = 24, 60
-_SCATTERED_STARTS, _SCATTERED_STARTS_OF_SMALL_MODELS = 4, 32
 
 
 def suspect_starts(
     expansion: BinnedExpansion, low: Tensor, high: Tensor, thorough: Tensor
 ) -> Restarts | None:
     """Return starting points that may lead from the minima to other ones."""
-    found = _mirrored(expansion, low < high) if expansion.model.has_formulas else []
+    free, convexity = low < high, torch.zeros_like(low)
+    found = _mirrored(expansion, free) if expansion.model.has_formulas else []
     if expansion.model.grid is not None:
         screen = _Screen(expansion, expansion.model.grid, low, high)
         found += [*screen.single_moves(), *screen.inflations(), *screen.revivals()]
-        suspect = torch.zeros_like(thorough)
-        for restarts in found:
-            suspect[restarts.owner] = True
-        found += screen.scattered(suspect, thorough)
+        convexity = screen.convexity()
+    suspect = torch.zeros_like(thorough)
+    for restarts in found:
+        suspect[restarts.owner] = True
+    found += scattered(expansion, free, convexity, suspect, thorough)
     return Restarts(*map(torch.cat, zip(*found, strict=True))) if found else None
 
 
@@ -93,8 +89,7 @@ class _Screen:
         information = expansion.information()
         self.sigma = information.clamp(min=1e-24).rsqrt()
         self.factors = self.free & ~self.alphas & (expansion.prior == 0) & (information > 1e-24)
-        self.centre = torch.zeros_like(self.theta)
-        self.model.constraints.gaussian.add(self.centre, self.model.split_data(expansion.data)[2])
+        self.centre = expansion.centres()
         # No better minimum can cost more in its constraints than this one does in all. The
         # factor allows for the gaps in the grid.
         self.budget = 2 * expansion.value.unsqueeze(1)
@@ -174,42 +169,10 @@ class _Screen:
         score = gain + (self.change + self.rise).clamp(min=0)
         return self._moves(score.where(self.open, math.inf), theta)
 
-    def scattered(self, suspect: Tensor, thorough: Tensor) -> list[Restarts]:
-        """Scatter the least convex parameters, with every factor back at a fair value."""
-        convexity = (self.change / (self.rise + 1e-30)).where(self.open, math.inf).amin(2)
-        small = (self.alphas.sum(1) <= _SCATTERED_PARAMETERS) & (self.model.bins <= _FEW_BINS)
-        strained = self.budget[:, 0] > _STRAINED + 3 * self.model.bins
-        pulls = self.model.constraints.gaussian.take(
-            self.expansion.prior * (self.theta - self.centre) ** 2
-        )
-        # A factor at zero beside a live one may be the loser of a close contest.
-        dead = self.factors & (self.theta == 0)
-        contest = (dead & self.model.nuisances).any(1) & (self.factors.sum(1) > 1)
-        suspect = suspect | (convexity.amin(1) < -_WOBBLE) | strained | contest
-        suspect |= (pulls > _STRONG_PULL**2).any(1)
-        count = (suspect | thorough) * _SCATTERED_STARTS_OF_SMALL_MODELS
-        count = (count * (1 + 2 * strained)).where(small, thorough * _SCATTERED_STARTS)
-        if not count.any():
-            return []
-        pattern = _pattern().to(self.theta.device)
-        owner, index = (
-            (torch.arange(len(pattern), device=count.device) < count[:, None]).nonzero().T
-        )
-        ranking = convexity.nan_to_num(0.0, 1e9).where(
-            self.alphas[:, : self.model.shared], math.inf
-        )
-        _, columns = ranking.topk(min(_SCATTERED_PARAMETERS, ranking.shape[1]), largest=False)
-        # A poor fit leaves room for minima further out.
-        spread = (self.budget / 12).sqrt().clamp(0.8, 2.0)
-        constrained = self.expansion.prior > 0
-        base = (_REVIVAL / 2 * self.sigma).where(dead, self.theta)
-        base = base.masked_fill(constrained & ~self.model.reach.isfinite() & (base < 0.2), 1.0)
-        values = pattern[index, : columns.shape[1]] * spread[owner]
-        spin = pattern[index].flip(1).gather(1, self.factors.cumsum(1)[owner] % pattern.shape[1])
-        starts = base[owner] * (spin * (self.factors & small[:, None])[owner]).exp()
-        columns = columns[owner]
-        values = values.where(self.alphas[owner].gather(1, columns), starts.gather(1, columns))
-        return [Restarts(owner, starts.scatter_(1, columns, values))]
+    def convexity(self) -> Tensor:
+        """Return the least that each α adds to its constraint's curvature, as a share of it."""
+        shares = (self.change / (self.rise + 1e-30)).where(self.open, 1e9).amin(2)
+        return pad(shares.nan_to_num(0.0), (0, self.theta.shape[1] - self.model.shared), value=1e9)
 
     def _shared(self, by_parameter: Tensor) -> Tensor:
         return by_parameter[:, : self.model.shared, None]
@@ -238,11 +201,3 @@ def _most_negative(score: Tensor, most: int) -> tuple[Tensor, Tensor]:
     score, column = score.topk(min(most, score.shape[1]), largest=False)
     row, rank = (score < 0).nonzero().T
     return row, column[row, rank]
-
-
-@cache
-def _pattern() -> Tensor:
-    """Return fixed standard normal points, each followed by its mirror image."""
-    size = (3 * _SCATTERED_STARTS_OF_SMALL_MODELS // 2, 1, _SCATTERED_PARAMETERS)
-    points = np.random.RandomState(0).standard_normal(size) * [[1], [-1]]
-    return torch.from_numpy(points.reshape(-1, _SCATTERED_PARAMETERS))

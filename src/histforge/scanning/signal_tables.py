@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import json
 import re
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -24,17 +22,6 @@ _HAS_BIN = re.compile(r"\S\s*\[\s*\d+\s*\]$")
 def is_by_point(table: Mapping[Any, Any]) -> bool:
     """Return whether a dict is one of points, not one of channels."""
     return any(isinstance(entry, Mapping | Yields) for entry in table.values())
-
-
-def refuse_repeated_keys(content: bytes, file: str) -> None:
-    """Refuse JSON in which a point or a channel would silently replace another."""
-
-    def check(pairs: list[tuple[str, Any]]) -> None:
-        for key, count in Counter(key for key, _ in pairs).items():
-            if count > 1:
-                raise InputError.of(f"the key {key!r} appears twice", "Rename one", file=file)
-
-    json.loads(content, object_pairs_hook=check)
 
 
 def from_points(table: Mapping[Any, Any], file: str) -> tuple[list[Yields], dict[str, float]]:

@@ -183,8 +183,6 @@ def _from_file(source: Any) -> Signals:
     if kind == "patch":  # A file is read again in its turn, so that thousands need no memory.
         kept = None if os.path.isfile(file) else content
         return Signals(parts=((PatchFile(file=file or "signal", content=kept),),))
-    if kind == "other":
-        tables.refuse_repeated_keys(content, file)
     return _from_document(document, file)
 
 

@@ -14,7 +14,8 @@ from typing import NamedTuple, Self
 import torch
 from torch import Tensor
 
-from histforge.solver.problem import Expansion, Penalty, Problem, dot
+from histforge.solver.penalty import Update, first_penalty, next_penalty
+from histforge.solver.problem import Penalty, Problem, dot
 from histforge.solver.step import newton_step
 
 MAX_ITERATIONS = 150
@@ -24,8 +25,6 @@ TOLERANCE = 1e-7
 _KINK = 1e-30
 # Scales the value outside the domain, so that every point inside is better.
 _OUTSIDE = 1e100
-# A violation this small is rounding in the input, and must not steer a fit.
-_NO_SLACK = 1e-12
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -113,10 +112,7 @@ def minimise(
     )
     zeros = start.new_zeros(size, 1)
     line = _Line(point, zeros + math.inf, zeros, point, zeros, zeros, zeros, zeros)
-    penalty = None
-    if problem.inequalities:
-        unset = torch.zeros_like(result.multiplier)
-        penalty = Penalty(unset, unset + 30.0, unset)
+    penalty = first_penalty(problem, rows, point) if problem.inequalities and size else None
     calm, hint = zeros, zeros[:, :0]
 
     for iteration in range(MAX_ITERATIONS if size else 0):
@@ -138,7 +134,7 @@ def minimise(
             calm = (calm + 1) * done
             done = done & ((calm > 1) | ~(problem.kinks & (point.abs() <= _KINK)).any(-1, True))
 
-        ended = done | (line.share < 1e-12)
+        ended = done | (line.share < 1e-20)
         if give_up is not None:
             ended |= better & give_up(iteration, places, trial)
         ended = ended[:, 0]
@@ -189,18 +185,8 @@ def _advance(line: _Line, trial: Trial, point: Tensor, better: Tensor) -> tuple[
     return _Line(*(torch.where(better, *pair) for pair in zip(fresh, line, strict=True))), point
 
 
-class _Update(NamedTuple):
-    """The next penalty, whether it is needed, and whether it is time for it."""
-
-    multiplier: Tensor
-    stiffness: Tensor
-    scale: Tensor
-    needed: Tensor
-    due: Tensor
-
-
 def _update_penalty(
-    penalty: Penalty, update: _Update, line: _Line, better: Tensor, done: Tensor
+    penalty: Penalty, update: Update, line: _Line, better: Tensor, done: Tensor
 ) -> tuple[Penalty, _Line, Tensor]:
     due = better & update.needed & (update.due | done)
     if due.any():
@@ -223,7 +209,7 @@ def _try(
     damping: Tensor,
     iteration: int,
     tolerance: float,
-) -> tuple[Trial, _Update | None]:
+) -> tuple[Trial, Update | None]:
     if len(rows) <= problem.chunk:
         return _try_chunk(problem, rows, point, penalty, hint, damping, iteration, tolerance)
     trials, updates = [], []
@@ -237,8 +223,8 @@ def _try(
         trials.append(trial)
         if own is not None:
             never = torch.zeros_like(trial.converged)
-            updates.append(update or _Update(*own, never, never))
-    joined = _Update(*map(torch.cat, zip(*updates, strict=True))) if updates else None
+            updates.append(update or Update(*own, never, never))
+    joined = Update(*map(torch.cat, zip(*updates, strict=True))) if updates else None
     return Trial(*map(torch.cat, zip(*trials, strict=True))), joined
 
 
@@ -251,7 +237,7 @@ def _try_chunk(
     damping: Tensor,
     iteration: int,
     tolerance: float,
-) -> tuple[Trial, _Update | None]:
+) -> tuple[Trial, Update | None]:
     low, high = problem.low.index_select(0, rows), problem.high.index_select(0, rows)
     if problem.kinks is not None:
         low = torch.where(problem.kinks & (point > 0), low.clamp(min=_KINK), low)
@@ -270,7 +256,7 @@ def _try_chunk(
     decrement, hint = decrement * (1 + damping), expansion.hint(step)
     damping = ((1 + damping) * expansion.stretch(step).clamp(0.1, 1e3) - 1).clamp(0, 1e12)
     slope = dot(expansion.gradient, target - point)
-    update = None if penalty is None else _next_penalty(expansion, penalty, decrement, tolerance)
+    update = None if penalty is None else next_penalty(expansion, penalty, decrement, tolerance)
     # The first step is a rough one, and so must be smaller to be the last.
     converged = decrement <= (negligible if iteration else 1e-3 * negligible)
     if expansion.outside is not None:
@@ -281,23 +267,3 @@ def _try_chunk(
     return Trial(
         merit, slope, decrement, converged, target, expansion.gradient, hint, damping
     ), update
-
-
-def _next_penalty(
-    expansion: Expansion, penalty: Penalty, decrement: Tensor, tolerance: float
-) -> _Update | None:
-    if (force := expansion.force) is None:
-        return None
-    change = (force - penalty.multiplier).abs()
-    if not change.any():
-        return None
-    scale = penalty.scale.maximum(expansion.slack_scale())
-    distance = change / penalty.stiffness
-    gap = change * distance
-    off = distance > tolerance * scale.minimum(10 + 1e-6 * scale)
-    off |= gap > 0.1 * tolerance + 10 * decrement
-    off &= (distance > _NO_SLACK) & (scale > _NO_SLACK)
-    stiffer = (10 * penalty.stiffness).maximum(30 / scale.square())
-    due = decrement < 0.03 * gap.sum(-1, keepdim=True)
-    stiffness, scale = stiffer.where(off, penalty.stiffness), scale.where(off, penalty.scale)
-    return _Update(force, stiffness, scale, off.any(-1, keepdim=True), due)

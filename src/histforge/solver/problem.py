@@ -126,6 +126,7 @@ class Problem:
         chunk: How many points to expand at once.
         inequalities: How many terms the penalty has; 0 for none.
         kinks: Which parameters have a discontinuous derivative at 0.
+        stiffness: Of the first penalty, in units of each inequality's scale, or of 1 if smaller.
     """
 
     expand: Callable[[Tensor, Tensor, Penalty | None, Tensor | None], Expansion]
@@ -134,6 +135,7 @@ class Problem:
     chunk: int
     inequalities: int = 0
     kinks: Tensor | None = None
+    stiffness: float = 30.0
 
 
 def dot(first: Tensor, second: Tensor) -> Tensor:

@@ -13,6 +13,7 @@ from histforge.solver.problem import Penalty, Problem, Restarts
 MAX_ROUNDS = 8
 # Restarts only have to show which basin they are in, and roughly how deep it is.
 _ROUGH_TOLERANCE = 1e-4
+_ROUGH_ERROR = 2e-5
 _DISTINCT = 0.1
 _NEAR = 0.15
 _HOPELESS = 2.0
@@ -40,7 +41,9 @@ def try_restarts(problem: Problem, best: Minimum, restarts: Restarts) -> Tensor:
         """Drop restarts that are heading home, or that stay far above it."""
         distance = ((trial.target - known[places]).abs() * scale[places]).amax(1)
         excess = trial.merit[:, 0] - known_value[places]
-        home = (distance < near[places]) & (excess > -1e-3)
+        # A saddle has its true minima close by.
+        gains = (excess + trial.slope[:, 0] / 2 < -_ROUGH_ERROR) & (distance > _NEAR / 5)
+        home = (distance < near[places]) & (excess > -1e-3) & ~gains
         hopeless = (excess - 2 * trial.decrement[:, 0] > _HOPELESS) & (iteration > 0)
         return (home | hopeless).unsqueeze(1) & (trial.merit < 1e90)
 
@@ -48,7 +51,8 @@ def try_restarts(problem: Problem, best: Minimum, restarts: Restarts) -> Tensor:
     value = found.value.nan_to_num(math.inf, math.inf)
     distance, parameter = ((found.point - known).abs() * scale).max(1)
     margin = 1e-3 + 1e-9 * value.abs()
-    elsewhere = ((distance > _DISTINCT) | (value < known_value - margin)) & value.isfinite()
+    lower = value < known_value - _ROUGH_ERROR - 1e-9 * value.abs()
+    elsewhere = ((distance > _DISTINCT) | lower) & value.isfinite()
     if not elsewhere.any():
         return owner[:0]
     value = value.where(elsewhere, math.inf)

@@ -124,10 +124,7 @@ class Workspace:
             except InputError as error:
                 problems += error.problems
                 continue
-            problems += spec.impossible_bins()
-            has_signal = any(parameter.name == spec.poi for parameter in spec.parameters)
-            if has_signal and (problem := spec.poi_problem()):
-                problems.append(problem)
+            problems += spec.impossible_bins() + spec.doubts()
         if problems:
             raise InputError(*dict.fromkeys(problems))
 

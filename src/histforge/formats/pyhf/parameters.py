@@ -133,7 +133,7 @@ def _constraint(
         scale = given.get("factors", counts)
         return Poisson(given.get("auxdata", counts or 1.0), scale or 1.0), not scale
     if kind in _CONSTRAINT_KEYS:
-        sigma = given.get("sigmas", width)
+        sigma = usable_width(given.get("sigmas", width))
         return Gaussian(given.get("auxdata", DEFAULTS[kind][0]), sigma or 1.0), not sigma
     return None, False
 
@@ -167,7 +167,7 @@ def _check_setting(
             cause = f"{owner} has {len(values)} entries for {len(family.widths)} components"
             note(here, cause, "Give one entry per component")
         elif key == "bounds":
-            if not all(len(pair) == 2 and pair[0] <= pair[1] for pair in values):
+            if not all(map(_is_range, values)):
                 note(here, f"{owner} is not a list of ordered pairs", "Write [[low, high], ...]")
         elif key != "inits" and key not in _CONSTRAINT_KEYS.get(family.kind, ()):
             note(here, f"{key!r} does not apply to the parameter {name!r}", "Remove it")
@@ -179,6 +179,11 @@ def _check_setting(
     for problem in found:
         report(*problem)
     return not found
+
+
+def _is_range(pair: list[float]) -> bool:
+    ends = [end for end, open_ in zip(pair, (-math.inf, math.inf), strict=False) if end != open_]
+    return len(pair) == 2 and pair[0] <= pair[1] and all(abs(end) < 1e308 for end in ends)
 
 
 def _report_clash(name: str, channels: list[ReadChannel], report: Report) -> None:
