@@ -18,7 +18,7 @@ from histforge.inference.hypothesis import (
     Asimov,
     Expectation,
     Hypothesis,
-    asimov_data,
+    blinded,
     check_choice,
     check_strength,
 )
@@ -180,13 +180,18 @@ def log_tails(q: Tensor, q_asimov: Tensor, statistic: str) -> tuple[Tensor, Tens
     return log_cls.clamp(max=0), log_clb
 
 
+def log_band(q_asimov: Tensor) -> Tensor:
+    """Return the expected ln CLs at each of `SIGMAS`, along a new last axis."""
+    sigmas = q_asimov.new_tensor(SIGMAS)
+    return log_ndtr(sigmas - q_asimov.sqrt().unsqueeze(-1)) - log_ndtr(sigmas)
+
+
 def cls_results(hypothesis: Hypothesis) -> list[CLs]:
     """Return each member's CLs. Those of members with a failure mean nothing."""
     fitter, mu = hypothesis.fitter, hypothesis.mu or 0.0
     model, q, q_asimov = fitter.model, hypothesis.q, hypothesis.q_asimov
     log_cls, log_clb = log_tails(q, q_asimov, hypothesis.statistic)
-    sigmas = model.tensor(SIGMAS)
-    band = log_ndtr(sigmas - q_asimov.sqrt().unsqueeze(1)) - log_ndtr(sigmas)
+    band = log_band(q_asimov)
     notes = model.notes(hypothesis.background.point, model.observed, torch.full_like(q, mu))
     columns = [log_cls, (log_cls + log_clb).exp(), log_clb.exp(), q, q_asimov, hypothesis.best]
     minima = [hypothesis.background, hypothesis.free, hypothesis.tested, hypothesis.expected]
@@ -227,7 +232,7 @@ def asymptotic_cls(
         (result,) = cls_results(Hypothesis(fitter, mu, statistic, with_asimov=True))
         fitter.raise_failure()
     if expected == "prefit":
-        blind = model.with_data(asimov_data(model, 0.0, expected="prefit"))
+        blind = blinded(model)
         band = asymptotic_cls(blind, mu, statistic=statistic, global_search=global_search)
         return replace(result, log_expected=band.log_expected)
     return result

@@ -10,16 +10,15 @@ import numpy as np
 import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
-from torch.special import log_ndtr
 
-from histforge.inference.asymptotics import SIGMAS, UpperStatistic, log_tails
+from histforge.inference.asymptotics import UpperStatistic, log_band, log_tails
 from histforge.inference.best_fit import share_basins
 from histforge.inference.fitter import Fitter, join, twice_difference
 from histforge.inference.grids import Array, check_points, checked_axis, neighbours
 from histforge.inference.hypothesis import (
     Expectation,
     Hypothesis,
-    asimov_data,
+    blinded,
     check_strength,
     one_sided,
     out_of_order,
@@ -95,7 +94,7 @@ def cls_curve(
         mu = np.linspace(0, 1.15 * max(finite, default=10.0), points)
     curve = _curve(model, mu, limit, statistic, global_search)
     if expected == "prefit":
-        blind = model.with_data(asimov_data(model, 0.0, expected="prefit"))
+        blind = blinded(model)
         curve = replace(curve, expected=_curve(blind, mu, limit, statistic, global_search).expected)
     failed = int(np.isnan(curve.observed + curve.expected[:, 2]).sum())
     notes = (f"A fit FAILED at {failed} points, which have no value.",) if failed else ()
@@ -118,8 +117,7 @@ def _curve(
         q_asimov = q_asimov.masked_fill(grid == 0, 0.0)
         q = q.masked_fill((grid == 0) & (statistic == "qtilde"), 0.0)
         log_cls, log_clb = log_tails(q, q_asimov, statistic)
-        sigmas = model.tensor(SIGMAS)
-        band = log_ndtr(sigmas - q_asimov.sqrt().unsqueeze(1)) - log_ndtr(sigmas)
+        band = log_band(q_asimov)
         observed, expected, clsb, clb = (
             x.exp().cpu().numpy() for x in (log_cls, band, log_cls + log_clb, log_clb)
         )

@@ -50,8 +50,8 @@ class Crossings:
         self.position = self.first.clone()
         self.low = torch.full_like(self.first, -math.inf)
         self.high = torch.full_like(self.first, math.inf)
-        # ln z at the last position, and its slope over the step that led there.
-        self.last_z, self.last_rise = self.low.clone(), self.high.clone()
+        # The last position, ln z there, and its slope over the step that led there.
+        self.last, self.last_z, self.last_rise = self.first - 1, self.low.clone(), self.high.clone()
         self.failed_high = torch.zeros_like(self.is_observed)
         # The fits at `low`, from which a search that has overshot can start again.
         self.below = self.fits.start.clone()
@@ -174,7 +174,8 @@ class Crossings:
         narrow = high - low < _NARROW
         travelled = position - self.first[searches]
         # Towards a true plateau the rise dies away. A trace of signal that cannot hide revives it.
-        rise = (log_z - self.last_z[searches]) / _LEAP
+        rise = (log_z - self.last_z[searches]) / (position - self.last[searches])
+        self.last[searches] = position
         fading = (rise < 0.003 * gap) & ((rise <= self.last_rise[searches]) | (rise < 1e-7))
         self.last_z[searches], self.last_rise[searches] = log_z, rise
         level = fading | (log_z < -9) | (travelled > 100)
@@ -194,10 +195,12 @@ class Crossings:
         lower = (rows >= self.count) & out_of_order(minimum.value, free.value[member])
         if lower.any():
             self.hypothesis.refit_free(member[lower], minimum.point[lower])
+            mended = self.is_observed & torch.isin(self.member, member[lower])
+            self.low[mended] = -math.inf
 
     def _following(self, searches: Tensor) -> Tensor:
         """Return which expected limits can wait for a lower one that is on the same plateau."""
-        level = (self.last_rise[searches] < 0.05) & self.high[searches].isinf()
+        level = (self.last_rise[searches] < 0.1) & self.high[searches].isinf()
         level &= ~self.is_observed[searches]
         if not level.any():
             return level

@@ -277,3 +277,8 @@ def asimov_data(
             point = minimum.point
         data = model.expected_data(point)
     return data.squeeze(0).clone()
+
+
+def blinded(model: Model, mu: float = 0.0) -> Model:
+    """Return the model with its pre-fit Asimov data in place of the observed data."""
+    return model.with_data(asimov_data(model, mu, expected="prefit"))

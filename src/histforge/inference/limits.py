@@ -12,7 +12,12 @@ from histforge.errors import InputError
 from histforge.inference.asymptotics import SIGMAS, UpperStatistic
 from histforge.inference.crossings import Crossings
 from histforge.inference.fitter import Fitter
-from histforge.inference.hypothesis import Expectation, Hypothesis, asimov_data, check_choice
+from histforge.inference.hypothesis import (
+    Expectation,
+    Hypothesis,
+    blinded,
+    check_choice,
+)
 from histforge.model import Model
 from histforge.result import SIGMA_LABELS, Result, Table, plain, second_minimum_note
 
@@ -127,6 +132,6 @@ def asymptotic_limit(
     if expected == "postfit":
         return limits(model, quantiles)
     result = limits(model, ())
-    band = limits(model.with_data(asimov_data(model, 0.0, expected="prefit")), quantiles)
+    band = limits(blinded(model), quantiles)
     notes = tuple(dict.fromkeys(result.notes + band.notes))
     return replace(result, expected=band.expected, quantiles=quantiles, notes=notes)

@@ -7,7 +7,7 @@ is the global one. Only where one fails to rise clearly is a restart worth its c
 
 The bound misses what parameters do only together, so three more kinds of start cover that: a
 sample that many variations inflate at once, a factor at zero that a variation would bring back,
-and scattered points once there is a sign of several minima.
+and the scattered points of `scatter`.
 """
 
 from __future__ import annotations

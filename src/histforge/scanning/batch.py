@@ -13,7 +13,7 @@ from histforge.inference.fitter import Fitter
 from histforge.inference.hypothesis import (
     Expectation,
     Hypothesis,
-    asimov_data,
+    blinded,
     check_choice,
     check_strength,
 )
@@ -78,7 +78,7 @@ def _fit(specs: list[Spec], device: Any, settings: Settings) -> list[Row]:
         model = compile_specs(specs, device=device)
         rows = _test(model, settings)
         if settings.expected == "prefit":
-            blind = model.with_data(asimov_data(model, 0.0, expected="prefit"))
+            blind = blinded(model)
             rows = list(map(_with_band, rows, _test(blind, settings)))
     except (HistforgeError, RuntimeError, MemoryError) as error:
         # Whether one point is at fault or the batch is too large, halves find out.

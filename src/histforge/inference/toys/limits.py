@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from histforge.errors import FitError, InputError
-from histforge.inference.hypothesis import Expectation, asimov_data, check_choice
+from histforge.inference.hypothesis import Expectation, blinded, check_choice
 from histforge.inference.limits import NO_LIMIT, UpperLimit, asymptotic_limit, checked_quantiles
 from histforge.inference.toys.ensemble import ToyRunner, check_count
 from histforge.inference.toys.experiment import ExclusionStatistic, Experiment, run_experiments
@@ -199,7 +199,7 @@ def toy_limit(
     guesses = dict(enumerate((first.observed, *first.expected)))
     jobs = [(model, guesses)]
     if expected == "prefit":
-        blind = model.with_data(asimov_data(model, 0.0, expected="prefit"))
+        blind = blinded(model)
         jobs = [(model, {0: guesses.pop(0)}), (blind, guesses)]
     searches = [
         _Search(
