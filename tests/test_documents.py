@@ -81,6 +81,7 @@ def test_a_dict_may_hold_arrays_and_is_copied():
         (gzip.compress(b"{}" * 99)[:-9], "cannot be read"),
         (json.dumps(ADD).encode(), "a patch or a patchset"),
         (b'{"name": "x", "data": [1], "data": [2]}', "'data' appears twice"),
+        (b"PK\x03\x04" + bytes(30), "an archive"),
         (b"3", "not of type object"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -186,6 +187,11 @@ def test_all_problems_are_reported_at_once():
 )
 def test_checks_beyond_the_schema(document, cause):
     assert any(cause in text for text in problems(document).values())
+
+
+def test_a_workspace_in_place_of_a_model_points_to_compile():
+    with pytest.raises(AttributeError, match=r"workspace\.compile\(\)"):
+        hf.cls(hf.load(two_bin()))
 
 
 def test_an_unknown_poi_gets_the_near_match():

@@ -19,6 +19,9 @@ def read_source(
 ) -> Reading:
     """Read and check a file of any format."""
     content, file = read_bytes(source), name_of(source)
+    if content.startswith(b"PK\x03\x04") or content[257:262] == b"ustar":
+        remedy = "Give it to scan, or take a workspace from open_archive(file)"
+        raise InputError.of("this is an archive, not a workspace", remedy, file=file)
     opening = first_character(content)
     if opening == b"<":
         from histforge.formats.xml import read_xml

@@ -149,7 +149,8 @@ def _yields(
         samples = {sample: propagated(*pair) for sample, pair in own.items() if sample is not None}
         channels[name] = ChannelYields(model.observed[0, bins].cpu().numpy().copy(), total, samples)
     specified = model.spec.samples() if hasattr(model, "spec") else ()
-    signals = dict.fromkeys(sample.name for sample in specified if model.poi in sample.parameters)
+    processes = [sample for sample in specified if not sample.quadrature]
+    signals = dict.fromkeys(sample.name for sample in processes if model.poi in sample.parameters)
     order = _by_importance(model)
     return YieldTable(
         stage=stage, channels=channels, samples=order, signals=tuple(signals), **remarks

@@ -156,6 +156,14 @@ class Workspace:
         spec = spec.without(as_names(mask)) if mask else spec
         return compile_specs([spec], device=device, threads=threads)
 
+    if not TYPE_CHECKING:  # Type checkers would take this to mean that any attribute exists.
+
+        def __getattr__(self, name: str) -> Any:
+            raise AttributeError(
+                f"a Workspace has no attribute {name!r}. Fits and tests take a model: "
+                "pass workspace.compile()"
+            )
+
     def __repr__(self) -> str:
         return f"<Workspace {self.reading.file or self.format}>"
 
