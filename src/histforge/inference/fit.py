@@ -121,11 +121,7 @@ def fit(
         point, free = minimum.point, (fits.low < fits.high)[0]
         on_bound = free & ((point <= fits.low) | (point >= fits.high))[0]
         hessian = model.expand(point, fits.data).hessian()[0]
-        covariance = invert_definite(hessian, free)
-        if covariance is None:
-            # Past a bound the NLL may curve down. The other parameters still have a covariance.
-            covariance = invert_hessian(hessian, free & ~on_bound)
-            covariance.diagonal().masked_fill_(on_bound, math.nan)
+        covariance = _covariance(model, hessian, free, on_bound)
         variance = covariance.diagonal()
 
         def named(mask: Tensor) -> tuple[str, ...]:
@@ -154,6 +150,19 @@ def fit(
             second_minimum=fitter.second_minimum(),
             notes=tuple(notes),
         )
+
+
+def _covariance(model: Model, hessian: Tensor, free: Tensor, on_bound: Tensor) -> Tensor:
+    """Invert over all free parameters. Past a bound the NLL may curve down and spoil some."""
+    covariance = invert_hessian(hessian, free)
+    spoilt = free & (covariance.diagonal() * hessian.diagonal() < 1e-3)
+    wanted = free & ~on_bound
+    if model.poi in model.names and wanted[column := model.names.index(model.poi)]:
+        wanted = torch.arange(len(free), device=free.device) == column
+    if (spoilt & wanted).any() and on_bound.any():
+        covariance, spoilt = invert_hessian(hessian, free & ~on_bound), on_bound
+    covariance.diagonal().masked_fill_(spoilt, math.nan)
+    return covariance
 
 
 def invert_hessian(hessian: Tensor, free: Tensor) -> Tensor:
