@@ -1,4 +1,4 @@
-"""One Newton step beside the least that its arithmetic, its bytes and its torch calls could take."""
+"""Our times beside the least that their arithmetic, bytes and torch calls could take."""
 
 import torch
 from torch.overrides import TorchFunctionMode
