@@ -14,6 +14,7 @@ from torch import Tensor
 
 from histforge.errors import FitError, InputError
 from histforge.inference.best_fit import BestFit, Bounds
+from histforge.inference.fit import invert_definite
 from histforge.inference.fitter import Fitter
 from histforge.inference.grids import Array
 from histforge.inference.toys.ensemble import Ensemble, ToyRunner, check_count
@@ -179,11 +180,14 @@ def _roles(best: BestFit, expected: Tensor) -> tuple[Tensor, Tensor]:
 
 def _determined(best: BestFit) -> int:
     """Return how many independent directions only the bins determine."""
+    unconstrained = len(set(best.named(best.free)).difference(best.model.priors()))
+    if invert_definite(best.hessian, best.free) is not None:
+        return unconstrained
     hessian = best.hessian[best.free][:, best.free]
     size = hessian.diagonal().abs()
     scale = size.where(size > 1e-40, math.inf).rsqrt()
     flat = int((torch.linalg.eigvalsh(hessian * scale * scale[:, None]).abs() < 1e-11).sum())
-    return len(set(best.named(best.free)).difference(best.model.priors())) - flat
+    return unconstrained - flat
 
 
 def _caveats(degrees: int, expected: Tensor) -> tuple[str, ...]:

@@ -14,7 +14,7 @@ from histforge.errors import InputError, suggest
 from histforge.inference.best_fit import BestFit, Bounds
 from histforge.inference.grids import Array
 from histforge.inference.hypothesis import Expectation, check_choice
-from histforge.model import Model
+from histforge.model import BinnedModel, Model
 from histforge.result import Result, Table, plain, second_minimum_note
 
 # The step of a central difference, in σ: small against curvature, large against rounding.
@@ -133,20 +133,21 @@ def _yields(
 ) -> YieldTable:
     sigma = covariance.diagonal().sqrt()
     step = (_STEP * sigma.minimum(1 + point.abs())).nan_to_num(0)
-    slopes = _slopes(model, point, step)
-    nominal, matrix = _rates(model, point.unsqueeze(0)), covariance.cpu().numpy()
-
-    def propagated(bins: Array, slope: Array) -> Yield:
-        used = slope.any(1) | np.isnan(matrix.diagonal())
-        slope = np.column_stack([slope[used], slope[used].sum(1)])
-        errors = np.sqrt((slope * (matrix[np.ix_(used, used)] @ slope)).sum(0).clip(0))
-        return Yield(bins, errors[:-1], float(bins.sum()), float(errors[-1]))
+    probe_of, sole_bin = _probes(model)
+    differences, nominal = _differences(model, point, step, probe_of), _rates(model, point[None])
+    span, matrix = (2 * step).where(step > 0, math.inf).cpu().numpy(), covariance.cpu().numpy()
 
     channels = {}
     for name, bins in model.bin_labels().items():
-        own = {sample: (rate[0], slopes[name][sample]) for sample, rate in nominal[name].items()}
-        total = propagated(*(np.sum(parts, 0) for parts in zip(*own.values(), strict=True)))
-        samples = {sample: propagated(*pair) for sample, pair in own.items() if sample is not None}
+        acts = (sole_bin[:, None] < 0) | (sole_bin[:, None] == np.arange(bins.start, bins.stop))
+        used = acts.any(1)
+        block, per_unit = matrix[np.ix_(used, used)], acts[used] / span[used, None]
+        own = {
+            sample: (rate[0], differences[name][sample][probe_of[used]] * per_unit)
+            for sample, rate in nominal[name].items()
+        }
+        total = _propagated(block, *(np.sum(x, 0) for x in zip(*own.values(), strict=True)))
+        samples = {key: _propagated(block, *pair) for key, pair in own.items() if key is not None}
         channels[name] = ChannelYields(model.observed[0, bins].cpu().numpy().copy(), total, samples)
     specified = model.spec.samples() if hasattr(model, "spec") else ()
     processes = [sample for sample in specified if not sample.quadrature]
@@ -175,19 +176,36 @@ def _rates(model: Model, theta: Tensor) -> dict[str, dict[Any, Array]]:
     return {name: {None: totals[:, bins]} for name, bins in model.bin_labels().items()}
 
 
-def _slopes(model: Model, point: Tensor, step: Tensor) -> dict[str, dict[Any, Array]]:
-    """Return ∂(yield)/∂θ, shape (parameter, bin). On a kink it is the mean of the two sides."""
-    # One row that moves nothing keeps the batch from being empty.
-    step = torch.cat([step, step.new_zeros(1)])
-    moves = torch.diag(step)[:, :-1].split(max(model.chunk, 64))
+def _propagated(covariance: Array, bins: Array, slope: Array) -> Yield:
+    used = slope.any(1) | np.isnan(covariance.diagonal())
+    slope = np.column_stack([slope[used], slope[used].sum(1)])
+    errors = np.sqrt((slope * (covariance[np.ix_(used, used)] @ slope)).sum(0).clip(0))
+    return Yield(bins, errors[:-1], float(bins.sum()), float(errors[-1]))
+
+
+def _probes(model: Model) -> tuple[Any, Any]:
+    """Return the move that each parameter shares with others, and its only bin or else −1."""
+    sole_bin = np.full(len(model.names), -1)
+    if not isinstance(model, BinnedModel):
+        return np.arange(len(model.names)), sole_bin
+    sole_bin[model.shared :] = model.local_bin.cpu().numpy()
+    return model.probe_of.cpu().numpy(), sole_bin
+
+
+def _differences(
+    model: Model, point: Tensor, step: Tensor, probe_of: Any
+) -> dict[str, dict[Any, Array]]:
+    """Return central differences of the yields, shape (move, bin). A kink gives its sides' mean."""
+    # One more move, of nothing, keeps the batch from being empty.
+    numbers = np.arange(probe_of.max(initial=-1) + 2)
+    moves = (model.tensor(numbers[:, None] == probe_of) * step).split(max(model.chunk, 16))
     pairs = [(_rates(model, point + part), _rates(model, point - part)) for part in moves]
-    span = (2 * step).where(step > 0, math.inf).unsqueeze(1).cpu().numpy()
-
-    def slope(name: str, sample: Any) -> Array:
-        change = np.concatenate([up[name][sample] - down[name][sample] for up, down in pairs])
-        return (change / span)[:-1]
-
     return {
-        name: {sample: slope(name, sample) for sample in samples}
-        for name, samples in pairs[0][0].items()
+        channel: {
+            sample: np.concatenate(
+                [up[channel][sample] - down[channel][sample] for up, down in pairs]
+            )
+            for sample in samples
+        }
+        for channel, samples in pairs[0][0].items()
     }

@@ -42,6 +42,7 @@ class BinnedModel(ChannelModel):
 
     Attributes:
         shared: How many parameters come before the local ones, which act on one bin each.
+        probe_of: Numbers the parameters so that those with one number act on different bins.
         reach: How far each parameter may move in a step, shape (1, parameter); finite for an α.
         grid: The values of α at which to look for second minima, if there is any α.
         varied_factors: Which parameters multiply a sample that has variations.
@@ -85,7 +86,8 @@ class BinnedModel(ChannelModel):
         self.inflations = tuple(filter(None, (builder.inflations() for builder in builders)))
         local_bin = [column.bin for column in layout.columns[self.shared :]]
         self.local_bin = torch.tensor(local_bin, dtype=torch.long, device=self.device)
-        self.local_rank = torch.tensor(_ranks(local_bin), dtype=torch.long, device=self.device)
+        probes = [*range(self.shared), *(self.shared + rank for rank in _ranks(local_bin))]
+        self.probe_of = torch.tensor(probes, dtype=torch.long, device=self.device)
         alphas = layout.interpolating()
         self.reach = self.tensor([[_REACH if alpha else math.inf for alpha in alphas]])
         self.varied_factors = self.tensor([layout.varied_factors()]) > 0

@@ -116,7 +116,7 @@ class BinnedExpansion(Expansion):
         model, theta = self.model, self.theta
         shared, size = model.shared, theta.shape[1]
         # Local parameters of different bins do not couple, so one product serves one from each.
-        probe_of = torch.cat([torch.arange(shared, device=theta.device), shared + model.local_rank])
+        probe_of = model.probe_of
         probes = one_hot(probe_of).T.to(theta.dtype) if size else theta.T
         if theta.shape[0] == 1:
             at_once = max(16, _PROBE_ENTRIES // sum(block.rate.numel() for block in self._blocks))
