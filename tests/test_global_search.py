@@ -109,3 +109,13 @@ def test_limits_are_crossings_of_the_global_cls(seed):
     assert hf.cls(model, limit.observed).observed == pytest.approx(0.05, 1e-3)
     for index, mu in enumerate(limit.expected):
         assert hf.cls(model, mu).expected[index] == pytest.approx(0.05, 1e-3)
+
+
+def test_a_huge_signal_that_a_free_factor_can_cancel_is_no_worse_than_a_large_one():
+    # Near α = 1.9 the sample is the signal's shape with a minus sign, so the NLL levels out.
+    nominal = [4.5, 29.7]
+    free = sample("b", nominal, modifier("k", "normfactor"), histosys("a", nominal, [1.8, 14.2]))
+    samples = [signal([5.9, 0.11]), free, sample("other", [0.85, 40], normsys("n", 1.24, 0.19))]
+    model = hf.load(workspace({"SR": ([14, 32], samples)})).compile()
+    large, huge = (hf.cls(model, mu).half_deviance["tested"] for mu in (300, 5000))
+    assert large < 5 and huge == pytest.approx(large, abs=0.01)

@@ -170,10 +170,14 @@ class Hypothesis:
             return
         rows = ((rise > _FAR_OUT) & rise.isfinite()).nonzero()[:, 0]
         path = fits.rows(rows)
-        for step in range(_APPROACH_STEPS, 0, -1):
+        for step in range(_APPROACH_STEPS, -1, -1):
             mu = (self.mu or 0.0) * rise[rows] ** (-step / _APPROACH_STEPS)
-            problem = fitter.problem(path.fixing(self.column, mu))
-            path = path._replace(start=minimise(problem, path.start, tolerance=1e-2).point)
+            path = path.fixing(self.column, mu)
+            if step == _APPROACH_STEPS - 2:  # Here the valley is lower, and still wide.
+                found = fitter.run(path)
+            else:
+                found = minimise(fitter.problem(path), path.start, tolerance=1e-2)
+            path = path._replace(start=found.point)
         fitter.restart(fits, minimum, rows, path.start)
 
     def _reconcile(self) -> None:
