@@ -11,7 +11,7 @@ from numpy.testing import assert_allclose
 
 import histforge as hf
 from histforge import Yields
-from tests.scanned import YIELDS, assert_same, background, patch, patchset
+from tests.scanned import YIELDS, assert_same, background, numbers, patch, patchset
 from tests.workspaces import counting, modifier, normsys, two_bin
 
 BINS = {"CR": 1, "SR": 2}
@@ -127,6 +127,25 @@ def test_uncertainties_are_a_staterror_and_a_normsys():
     table = read("CR[0],SR[0],SR[1],SR[0] unc,SR[1] unc,Norm uncertainty\n1,4,3.5,0.8,0,20%")
     for signals in (UNCERTAIN, array, table):
         assert_same(hf.scan(background(), signals, limits=True), wanted)
+
+
+def test_signals_with_different_uncertainties_share_a_batch_and_change_nothing(device):
+    rng, prepared = np.random.default_rng(0), hf.prepare(background(), device=device)
+    points = [
+        hf.Yields(
+            name=f"point{index}",
+            yields={"SR": rng.uniform(1, 12, 2), "CR": [index % 2]},
+            uncertainties=[{}, {"SR": rng.uniform(0, 2, 2)}, {"SR": [0, 1]}][index % 3],
+            norm_uncertainty=[0, 0.1, 0.3, 0][index % 4],
+        )
+        for index in range(12)
+    ]
+    for point, row in zip(points, hf.scan(prepared, points, limits=True, workers=1), strict=True):
+        model = prepared.compile(point)
+        cls, limit, excess = hf.cls(model), hf.upper_limit(model), hf.discovery(model)
+        wanted = [cls.observed, *cls.expected, excess.z, limit.observed, *limit.expected]
+        assert_allclose(numbers(row), wanted, rtol=1e-5, atol=1e-6)
+        assert prepared.cls(point).observed == pytest.approx(cls.observed, rel=1e-6)
 
 
 @pytest.mark.parametrize("drop", [(), ("CR",)])

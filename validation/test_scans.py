@@ -30,22 +30,23 @@ def assert_table(rows, expected):
 
 
 @pytest.mark.parametrize("grid", GRIDS)
-def test_every_point_matches_its_reference(data, command, grid):
+def test_every_point_matches_its_reference(data, command, grid, device):
     folder = data / "pyhf" / grid
     expected = read(folder / "expected.json")
-    rows = json.loads(command("scan", *files_of(folder)).stdout)
+    rows = json.loads(command("scan", *files_of(folder), "--device", device).stdout)
     assert {row["name"] for row in rows} == expected.keys()
     assert_table(rows, expected)
 
 
 @pytest.mark.parametrize("grid", GRIDS)
-def test_every_listed_limit_matches_its_reference(data, command, grid):
+def test_every_listed_limit_matches_its_reference(data, command, grid, device):
     folder = data / "pyhf" / grid
     expected = read(folder / "expected.json")
     names = [name for name, entry in expected.items() if {"limit_obs", "limit_exists"} & {*entry}]
     if not names:
         pytest.skip("this grid has no reference limits")
-    done = command("scan", *files_of(folder), "--limits", *(f"--name={name}" for name in names))
+    options = ["--limits", "--device", device, *(f"--name={name}" for name in names)]
+    done = command("scan", *files_of(folder), *options)
     rows = json.loads(done.stdout)
     assert len(rows) == len(names)
     assert_table(rows, expected)

@@ -96,6 +96,8 @@ class Hypothesis:
         self._background_fits = fitter.fits().fixing(self.column, 0.0)
         distinct, twin = model.background_twins().unique(return_inverse=True)
         self.background = fitter.run(self._background_fits.rows(distinct))[twin]
+        # Twins may differ in parameters that are fixed and act on the signal alone.
+        self.background.point.clamp_(self._background_fits.low, self._background_fits.high)
         fitter.note_rivals(self._background_fits, self.background)
         self.asimov = Asimov(fitter, self.background.point, statistic)
 

@@ -48,7 +48,10 @@ class BinnedModel(ChannelModel):
         varied_factors: Which parameters multiply a sample that has variations.
         nuisances: Which parameters are not the POI.
         linear: Whether the bin totals are linear in the parameters.
+        one_background: Set it if all members have one fit when the POI is 0, up to fixed values.
     """
+
+    one_background = False
 
     def __init__(self, specs: Sequence[Spec], device: str | torch.device, threads: int) -> None:
         layout = lay_out(specs)
@@ -222,8 +225,18 @@ class BinnedModel(ChannelModel):
         view.constraints = self.constraints.select(members)
         return view
 
+    def copies(self, members: Tensor) -> Self:
+        """Return a model whose members are copies of these, with ranges and data of their own."""
+        model = copy.copy(self.select(members))
+        for name in ("init", "low", "high", "fixed", "observed"):
+            setattr(model, name, getattr(self, name)[members])
+        model._member_names = [self._member_names[member] for member in members.tolist()]
+        return model
+
     def background_twins(self) -> Tensor:
         order = super().background_twins()
+        if self.one_background:
+            return torch.zeros_like(order)
         if self.members == 1 or not self._only_signals_differ:
             return order
         above, below = self.constraints.widths()

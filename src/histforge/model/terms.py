@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -130,6 +130,15 @@ class Constraints(Tables):
         if self.precision_below is None:
             return self.precision.squeeze(0)
         return self.precision.squeeze(0).where(offset >= 0, self.precision_below.squeeze(0))
+
+    def with_widths(self, columns: Tensor, widths: Tensor) -> Self:
+        """Return the constraints with other σ, (member, column), on parameters that have one."""
+        terms = torch.searchsorted(self.gaussian.index, columns)
+        above, below = (
+            None if old is None else old.expand(len(widths), -1).index_copy(1, terms, widths**-2)
+            for old in (self.precision, self.precision_below)
+        )
+        return replace(self, precision=above, precision_below=below)  # type: ignore[arg-type]
 
     def widths(self) -> tuple[Tensor, Tensor]:
         """Return σ above and below."""

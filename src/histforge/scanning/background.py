@@ -121,13 +121,13 @@ class Background:
         The signal's relative uncertainties are held constant.
         """
         point = self._point(signal)
-        if not self._has_template(point):
+        if not self.has_template(point):
             cause = "a gradient needs a signal that is given as yields, on a full likelihood"
             raise InputError.of(cause, "For a patch or a simplified one, take finite differences")
-        template, checked = self._template_for(point, testable=True)
-        return limit_gradient(
-            template.model(checked), template.columns, cl, quantile, global_search
-        )
+        checked = self.check(point)
+        template = self.template_for([checked])
+        model = template.model([checked])
+        return limit_gradient(model, template.columns, cl, quantile, global_search)
 
     def compile(self, signal: Any) -> Model:
         """Return the model with one signal, for any other computation."""
@@ -136,11 +136,30 @@ class Background:
     def spec(self, point: Point) -> Spec:
         """Return the Spec with a signal. It shares the samples that the signal leaves alone."""
         if isinstance(point, Yields):
-            return self.host.inject(self._check(point), self._source(point))
+            return self.host.inject(self.check(point, testable=False), self._source(point))
         patch = point.parse() if isinstance(point, PatchFile) else point
         if self.verify:
             self.workspace.verify(patch.digests, patch.file)
         return self._patched(patch)
+
+    def has_template(self, point: Point) -> TypeGuard[Yields]:
+        """Return whether a signal can go into a `Template`, and so needs no Spec of its own."""
+        # A simplified likelihood has no per-bin factors, and next to nothing to lower.
+        return isinstance(point, Yields) and type(self._whole) is Spec
+
+    def check(self, point: Yields, testable: bool = True) -> Checked:
+        """Return a signal's numbers, or refuse them; with `testable`, also if they allow no test."""
+        checked = check(point, self._host_bins, self._absent)
+        if testable and not (checked.yields and self._explains_all_events):
+            require_testable(self.host.inject(checked, self._source(point)))
+        return checked
+
+    def template_for(self, signals: Sequence[Checked]) -> Template:
+        """Return a model for signals of one `Kind`: the last one, if it will do."""
+        template = self._template
+        if template is None or not template.takes(signals):
+            template = self._template = Template(self.host, signals, self.device)
+        return template
 
     @cached_property
     def host(self) -> Host:
@@ -177,8 +196,9 @@ class Background:
         present = [channel.name for channel in spec.channels if channel.name in self.drop]
         return spec.without(present) if present else spec
 
-    def _check(self, point: Yields) -> Checked:
-        return check(point, self._host_bins, self._absent)
+    @cached_property
+    def _explains_all_events(self) -> bool:
+        return not self.host.spec.impossible_bins()
 
     @cached_property
     def _absent(self) -> set[str]:
@@ -197,23 +217,10 @@ class Background:
 
     def _model(self, signal: Any, testable: bool = True) -> Model:
         point = self._point(signal)
-        if not self._has_template(point):
+        if not self.has_template(point):
             return self.compile(point)
-        template, checked = self._template_for(point, testable)
-        return template.model(checked)
-
-    def _has_template(self, point: Point) -> TypeGuard[Yields]:
-        # A simplified likelihood has no per-bin factors, and next to nothing to lower.
-        return isinstance(point, Yields) and type(self._whole) is Spec
-
-    def _template_for(self, point: Yields, testable: bool) -> tuple[Template, Checked]:
-        checked = self._check(point)
-        if testable:
-            require_testable(self.host.inject(checked, self._source(point)))
-        template = self._template
-        if template is None or not template.takes(checked):
-            template = self._template = Template(self.host, checked, self.device)
-        return template, checked
+        checked = self.check(point, testable)
+        return self.template_for([checked]).model([checked])
 
 
 def require_testable(spec: Spec) -> None:

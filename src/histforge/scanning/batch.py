@@ -24,10 +24,10 @@ from histforge.model.layout import shape_of
 from histforge.scanning.background import Background, require_testable
 from histforge.scanning.rows import Row, noted
 from histforge.scanning.signals import Point
+from histforge.scanning.template import Kind
+from histforge.scanning.yields import Checked
 from histforge.spec import Spec
 from histforge.workspace.patch_files import PatchFile
-
-_NAMELESS = Row(name="")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,41 +53,52 @@ def compute_rows(background: Background, settings: Settings, points: Sequence[Po
     """Return a row for each point. One that fails has the reason, and leaves the others alone."""
     resolve_device(background.device)
     rows: dict[int, Row] = {}
-    groups: dict[object, dict[int, Spec]] = {}
+    groups: dict[object, dict[int, Any]] = {}
     points = list(points)
     with collector_paused():
         for index, point in enumerate(points):
             try:
                 point = points[index] = point.parse() if isinstance(point, PatchFile) else point
-                spec = background.spec(point)
-                require_testable(spec)
+                kind, signal = _sorted_out(background, point)
             except HistforgeError as error:
                 rows[index] = _failure(error)
             else:
-                groups.setdefault(shape_of(spec), {})[index] = spec
+                groups.setdefault(kind, {})[index] = signal
     for group in groups.values():
-        fitted = _fit(list(group.values()), background.device, settings)
-        rows.update(zip(group, fitted, strict=True))
+        rows.update(zip(group, _fit(background, list(group.values()), settings), strict=True))
     return [
         replace(rows[i], name=point.name, values=point.values) for i, point in enumerate(points)
     ]
 
 
-def _fit(specs: list[Spec], device: Any, settings: Settings) -> list[Row]:
+def _sorted_out(background: Background, point: Point) -> tuple[object, Checked | Spec]:
+    """Return what points must share to be fitted together, and what to compile of this one."""
+    if background.has_template(point):
+        checked = background.check(point)
+        return Kind.of(checked), checked
+    spec = background.spec(point)
+    require_testable(spec)
+    return shape_of(spec), spec
+
+
+def _fit(background: Background, signals: list[Any], settings: Settings) -> list[Row]:
     try:
-        model = compile_specs(specs, device=device)
+        if isinstance(signals[0], Checked):
+            model: Model = background.template_for(signals).model(signals)
+        else:
+            model = compile_specs(signals, device=background.device)
         rows = _test(model, settings)
         if settings.expected == "prefit":
             blind = blinded(model)
             rows = list(map(_with_band, rows, _test(blind, settings)))
     except (HistforgeError, RuntimeError, MemoryError) as error:
         # Whether one point is at fault or the batch is too large, halves find out.
-        if len(specs) == 1:
+        if len(signals) == 1:
             return [_failure(error)]
     else:
         return rows
-    half = len(specs) // 2
-    return _fit(specs[:half], device, settings) + _fit(specs[half:], device, settings)
+    half = len(signals) // 2
+    return _fit(background, signals[:half], settings) + _fit(background, signals[half:], settings)
 
 
 def _test(model: Model, settings: Settings) -> list[Row]:
@@ -101,7 +112,7 @@ def _test(model: Model, settings: Settings) -> list[Row]:
         results = cls_results(hypothesis)
         significances = hypothesis.q0.sqrt().tolist()
     return [
-        _failure(f"{failure}.") if failure else noted(replace(_NAMELESS, cls=cls, limit=limit, z=z))
+        _failure(f"{failure}.") if failure else noted(Row(name="", cls=cls, limit=limit, z=z))
         for failure, cls, limit, z in zip(
             fitter.failures, results, limits, significances, strict=True
         )
@@ -117,4 +128,4 @@ def _with_band(row: Row, blind: Row) -> Row:
 
 
 def _failure(reason: object) -> Row:
-    return replace(_NAMELESS, status=" ".join(str(reason).splitlines()[:5]) or repr(reason))
+    return Row(name="", status=" ".join(str(reason).splitlines()[:5]) or repr(reason))
