@@ -15,7 +15,7 @@ from histforge.inference.asymptotics import cls_results
 from histforge.inference.fitter import Fitter
 from histforge.inference.hypothesis import Hypothesis
 from histforge.inference.limits import limit_results
-from histforge.model import compile_specs
+from histforge.model import compile_specs, shifts
 from histforge.spec import CURVES, BinFactors, Curve, Gaussian, Parameter, Sample, Scale
 from tests import scalar
 from tests.workspaces import modifier, normsys, random_workspace, sample, signal, two_bin
@@ -122,6 +122,25 @@ def test_closed_form_derivatives_equal_autograd(make, seed, device):
     assert_allclose(ours.hessian().cpu(), oracle.hessian().cpu(), rtol=1e-7, atol=1e-7)
     alone = model.expand(theta[:1], data[:1]).hessian()
     assert_allclose(alone.cpu(), oracle.hessian()[:1].cpu(), rtol=1e-7, atol=1e-7)
+
+
+@SPECS
+@pytest.mark.parametrize("seed", range(8))
+def test_sparse_tables_equal_dense_ones(make, seed, device, monkeypatch):
+    dense = compile_specs([make(seed)], device=device)
+    monkeypatch.setitem(shifts._LEAST_ENTRIES, device, 0)
+    monkeypatch.setattr(shifts, "_MOST_FILLED", 10.0)
+    sparse = pickle.loads(pickle.dumps(compile_specs([make(seed)], device=device)))
+    theta, data = random_points(dense, seed), dense.observed.expand(3, -1)
+    oracle, bounds = dense.expand(theta, data), (dense.low.expand(3, -1), dense.high.expand(3, -1))
+    for ours in (sparse.expand(theta, data), hf.Model.expand(sparse, theta, data)):
+        assert_allclose(ours.gradient.cpu(), oracle.gradient.cpu(), rtol=1e-8, atol=1e-9)
+        assert_allclose(ours.hessian().cpu(), oracle.hessian().cpu(), rtol=1e-7, atol=1e-7)
+    assert_allclose(sparse.nll(theta[0]).cpu(), dense.nll(theta[0]).cpu(), rtol=1e-12)
+    assert str(sparse.kinks) == str(dense.kinks)
+    thorough = theta[:, 0].isnan()
+    found, wanted = (m.expand(theta, data).restarts(*bounds, thorough) for m in (sparse, dense))
+    assert_allclose(found.point.cpu(), wanted.point.cpu(), rtol=1e-8, atol=1e-9)
 
 
 @SPECS

@@ -16,7 +16,7 @@ from histforge.errors import InputError
 from histforge.model.formulas import Formulas, FormulaUse
 from histforge.model.inflation import STEEP, Inflations, Response, SteepSample, find_inflations
 from histforge.model.linear import Linear
-from histforge.model.morph import Morphing, Shifts
+from histforge.model.morph import Morphing
 from histforge.model.nested import Placed, quadrature, renormalisation
 from histforge.model.polynomial import (
     LEAST_FACTOR,
@@ -25,10 +25,10 @@ from histforge.model.polynomial import (
     coefficients,
     derivative_map,
 )
-from histforge.model.rates import Block, Piece, all_but_one
+from histforge.model.rates import Block, Piece, all_but_one, table_of_zeros
+from histforge.model.shifts import SampleShifts, Shifts, tabulate_shifts
 from histforge.spec import Curve, Morph, Sample, Scale
 
-MAX_TABLE_BYTES = 8 * 2**30
 # The corner at a floor is rounded over this share of the cell's variations, for Newton's sake.
 _FLOOR_SOFTNESS = 1e-4
 
@@ -100,7 +100,7 @@ class BlockBuilder:
             pieces.append(self._morphing(np.ones(self.shape), shifts, np.zeros(self.shape)))
         if shifts := self._shifts(multiplies=True):
             base = self._tensor(np.zeros(self.shape))
-            pieces.append(Morphing(bins=self.bins, base=base, shifts=shifts, exponential=True))
+            pieces.append(Morphing(base=base, shifts=shifts, exponential=True))
         for (curve, per_bin), variations in self.variations.items():
             if curve.join == "polynomial":
                 pieces.append(self._polynomials(variations, per_bin))
@@ -190,31 +190,27 @@ class BlockBuilder:
             wanted = curve.multiplies == multiplies and per_bin in (None, given_per_bin)
             if curve.join == "polynomial" or not wanted:
                 continue
-            start, count = _run(variations)
-            table = _zeros(*self.shape, 2, count)
+            samples = []
             for member, cells, columns, low, high in variations:
                 centre = self.nominal[member, cells] if given_per_bin else np.ones(1)
                 if multiplies:
                     down, up = -np.log(_ratio(low, centre)), np.log(_ratio(high, centre))
                 else:
                     down, up = centre - low, high - centre
-                own = table[member, cells].T
-                # Not an assignment: a sample may have two variations with one parameter.
-                for part, values in enumerate(((up + down) / 2, (up - down) / 2)):
-                    if len(set(columns.tolist())) == len(columns):
-                        own[columns - start, part] = values
-                    else:
-                        np.add.at(own[:, part], columns - start, values)
-            tensor = self._tensor(table.reshape(*self.shape, -1))
-            found.append(Shifts(curve=curve, start=start, count=count, table=tensor))
+                halves = np.array([up + down, up - down]) / 2
+                if len(set(columns.tolist())) < len(columns):  # Variations of one parameter add up.
+                    columns, places = np.unique(columns, return_inverse=True)
+                    halves = (np.arange(len(columns))[:, None] == places) @ halves
+                samples.append(SampleShifts(member, cells, columns, halves))
+            jacobian_shape = self.bins, self.shared
+            found.append(tabulate_shifts(curve, samples, self.shape, jacobian_shape, self.device))
         return tuple(found)
 
     def _morphing(self, base: Floats, shifts: tuple[Shifts, ...], floor: Floats) -> Morphing:
         if (floor < -1e100).all():
-            return Morphing(bins=self.bins, base=self._tensor(base), shifts=shifts)
-        size = torch.stack([torch.linalg.vector_norm(each.table, dim=-1) for each in shifts]).sum(0)
+            return Morphing(base=self._tensor(base), shifts=shifts)
+        size = torch.stack([each.sizes() for each in shifts]).sum(0)
         return Morphing(
-            bins=self.bins,
             base=self._tensor(base),
             shifts=shifts,
             floor=self._tensor(floor),
@@ -225,7 +221,8 @@ class BlockBuilder:
         sizes = [1] * self.bins if per_bin else [high - low for low, high in pairwise(self.edges)]
         group_of_bin = np.repeat(np.arange(len(sizes)), sizes)
         source = (group_of_bin * self.slots + np.arange(self.slots)[:, None]).ravel()
-        start, count = _run(variations)
+        used = np.concatenate(variations.columns)
+        start, count = int(used.min()), int(np.ptp(used)) + 1
         factors = np.ones((2, self.shape[0], count, len(sizes) * self.slots))
         for member, cells, columns, low, high in variations:
             if len(set(columns.tolist())) < len(columns):
@@ -235,7 +232,7 @@ class BlockBuilder:
             if per_bin:
                 low, high = (_ratio(side, self.nominal[member, cells]) for side in (low, high))
             factors[:, member, columns[:, None] - start, places] = low, high
-        table = _zeros(*factors.shape[1:3], 9, factors.shape[3])
+        table = table_of_zeros(*factors.shape[1:3], 9, factors.shape[3])
         table[:, :, 0] = 1
         owner, column, place = np.nonzero((factors != 1).any(0))
         table[owner, column, 1:, place] = coefficients(*factors[:, owner, column, place])
@@ -264,21 +261,6 @@ def _by_curve(modifiers: Sequence[Morph] | Sequence[Scale]) -> Iterator[tuple[An
         yield curve, *zip(*(each[:3] for each in modifiers if each.curve == curve), strict=True)
 
 
-def _run(variations: _Variations) -> tuple[int, int]:
-    columns = np.concatenate(variations.columns)
-    return int(columns.min()), int(columns.max() - columns.min()) + 1
-
-
 def _ratio(varied: Floats, nominal: Floats) -> Floats:
     ratio = np.divide(varied, nominal, out=np.ones_like(varied), where=nominal != 0)
     return np.maximum(ratio, LEAST_FACTOR)
-
-
-def _zeros(*shape: int) -> Floats:
-    if (size := 8 * np.prod(shape, dtype=float)) > MAX_TABLE_BYTES:
-        raise InputError.of(
-            f"the model's variations need {size / 2**30:.0f} GiB, "
-            f"past the limit of {MAX_TABLE_BYTES // 2**30} GiB",
-            "Prune negligible systematics, or merge samples or bins",
-        )
-    return np.zeros(shape)

@@ -11,7 +11,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from histforge.model.rates import TINY, Factors, Jacobian, Piece, Tables, contract
+from histforge.model.rates import TINY, Factors, Jacobian, Piece
+from histforge.model.shifts import Shifts
 from histforge.spec import Curve
 
 
@@ -33,24 +34,6 @@ def even_part(alpha: Tensor, curve: Curve) -> tuple[Tensor, Tensor, Tensor | Non
 
 
 @dataclass(frozen=True, kw_only=True)
-class Shifts(Tables):
-    """The variations that share a curve, for a run of parameters.
-
-    Attributes:
-        table: S beside A, shape (member, cell, 2 × parameter).
-    """
-
-    curve: Curve
-    start: int
-    count: int
-    table: Tensor
-
-    def own(self, by_parameter: Tensor, axis: int = 1) -> Tensor:
-        """Return the view of a tensor that belongs to these parameters."""
-        return by_parameter.narrow(axis, self.start, self.count)
-
-
-@dataclass(frozen=True, kw_only=True)
 class Morphing(Piece):
     """One layer: a base plus shifts, then perhaps an exponential or a floor.
 
@@ -60,7 +43,6 @@ class Morphing(Piece):
         softness: The half width over which the corner at the floor is rounded.
     """
 
-    bins: int
     base: Tensor
     shifts: tuple[Shifts, ...]
     exponential: bool = False
@@ -73,7 +55,7 @@ class Morphing(Piece):
     def mark_kinks(self, kinks: Tensor) -> None:
         for shifts in self.shifts:
             if shifts.curve.join == "kink":
-                bent = (shifts.table[..., shifts.count :] != 0).flatten(0, 1).any(0)
+                bent = (shifts.summed_products(torch.ones_like(self.base))[2] > 0).any(0)
                 shifts.own(kinks).logical_or_(bent)
 
 
@@ -85,7 +67,7 @@ class _Morphed(Factors):
         for shifts in piece.shifts:
             alpha = shifts.own(theta)
             even, slope, bend = even_part(alpha, shifts.curve)
-            total = total + contract(torch.cat([alpha, even], 1), shifts.table.mT)
+            total = total + shifts.on_cells(alpha, even)
             self._curves.append((shifts, alpha, even, slope, bend))
         self._ramp = None
         if piece.exponential:
@@ -109,23 +91,15 @@ class _Morphed(Factors):
             self._convexity = (self.value[0] / (2 * softness * ramp * ramp)).where(rounding, 0.0)
         elif not self._piece.exponential:
             self._relative, self._convexity = self.value[0].reciprocal(), None
-        bins = self._piece.bins
-        partial = (rate * self._relative).view(rate.shape[0], -1, bins)
+        partial = rate * self._relative
         for shifts, _, _, slope, _ in self._curves:
-            table = shifts.table.view(shifts.table.shape[0], -1, bins, 2 * shifts.count)
-            if table.shape[0] == 1:
-                by_bin = partial.permute(2, 0, 1).contiguous()
-                both = torch.bmm(by_bin, table[0].transpose(0, 1)).transpose(0, 1)
-            else:
-                both = (partial.unsqueeze(-1) * table).sum(1)
-            odd, even = both.chunk(2, -1)
-            shifts.own(jacobian.shared, 2).add_(odd).addcmul_(even, slope.unsqueeze(1))
+            shifts.add_jacobian(partial, slope, jacobian)
 
     def add_diagonal(self, weight: Tensor, diagonal: Tensor) -> None:
         self._weight = weight
         self._even_weights = []
         for shifts, _, _, _, bend in self._curves:
-            even = contract(weight * self._relative, shifts.table[..., shifts.count :])
+            even = shifts.summed(weight * self._relative)[1]
             self._even_weights.append(even)
             if bend is not None:
                 shifts.own(diagonal).addcmul_(even, bend)
@@ -134,7 +108,7 @@ class _Morphed(Factors):
         changes = []
         for shifts, _, _, slope, _ in self._curves:
             part = shifts.own(vector)
-            changes.append(contract(torch.cat([part, part * slope], 1), shifts.table.mT))
+            changes.append(shifts.on_cells(part, part * slope))
         return (sum(changes[1:], changes[0]) * self._relative).unsqueeze(0)
 
     def pull(self, weight: Tensor, vector: Tensor, pushed: Tensor, product: Tensor) -> None:
@@ -142,7 +116,7 @@ class _Morphed(Factors):
             weight = torch.addcmul(weight, self._weight * self._convexity, pushed)
         weight = weight[0] * self._relative
         for shifts, _, _, slope, _ in self._curves:
-            odd, even = contract(weight, shifts.table).chunk(2, -1)
+            odd, even = shifts.summed(weight)
             shifts.own(product).add_(odd).addcmul_(even, slope)
 
     def add_sweep(self, grid: Tensor, change: Tensor) -> None:
@@ -154,10 +128,8 @@ class _Morphed(Factors):
             shifts.own(change).addcmul_(bend, weight.unsqueeze(-1))
             if self._piece.exponential:
                 # To second order in the exponent, which is enough to flag a large variation.
-                odd, even = shifts.table.chunk(2, -1)
-                for table, product in (
-                    (odd * odd, move * move / 2),
-                    (odd * even, move * even_move),
-                    (even * even, even_move * even_move / 2),
+                moves = move * move / 2, move * even_move, even_move * even_move / 2
+                for product, summed in zip(
+                    moves, shifts.summed_products(self._weight), strict=True
                 ):
-                    shifts.own(change).addcmul_(product, contract(self._weight, table)[..., None])
+                    shifts.own(change).addcmul_(product, summed.unsqueeze(-1))

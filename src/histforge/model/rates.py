@@ -11,11 +11,16 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass, fields, replace
 from typing import NamedTuple, Self
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
+
+from histforge.errors import InputError
 
 # Added to factors that can be 0, so that dividing a product by one of them leaves the others.
 TINY = 1e-50
+MAX_TABLE_BYTES = 8 * 2**30
 
 
 class Jacobian(NamedTuple):
@@ -175,6 +180,17 @@ class Cells:
 def all_but_one(layers: int, device: torch.device) -> Tensor | None:
     """Return a block's `others`."""
     return 1 - torch.eye(layers, dtype=torch.float64, device=device)[None] if layers > 1 else None
+
+
+def table_of_zeros(*shape: int) -> NDArray[np.float64]:
+    """Return an empty table, or refuse one that is too large."""
+    if (size := 8 * np.prod(shape, dtype=float)) > MAX_TABLE_BYTES:
+        raise InputError.of(
+            f"the model's variations need {size / 2**30:.0f} GiB, "
+            f"past the limit of {MAX_TABLE_BYTES // 2**30} GiB",
+            "Prune negligible systematics, or merge samples or bins",
+        )
+    return np.zeros(shape)
 
 
 def contract(vectors: Tensor, matrices: Tensor) -> Tensor:

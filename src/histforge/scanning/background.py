@@ -148,7 +148,7 @@ class Background:
         return isinstance(point, Yields) and type(self._whole) is Spec
 
     def check(self, point: Yields, testable: bool = True) -> Checked:
-        """Return a signal's numbers, or refuse them; with `testable`, also if they allow no test."""
+        """Return a signal's numbers, or refuse them; if `testable`, also a void signal."""
         checked = check(point, self._host_bins, self._absent)
         if testable and not (checked.yields and self._explains_all_events):
             require_testable(self.host.inject(checked, self._source(point)))

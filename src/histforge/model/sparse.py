@@ -1,0 +1,58 @@
+"""A constant sparse matrix that multiplies batches of vectors."""
+
+from __future__ import annotations
+
+import warnings
+from dataclasses import dataclass, fields
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class SparseMatrix:
+    """Compressed rows: the entries of row i are those from `starts[i]` to `starts[i + 1]`."""
+
+    starts: Tensor
+    columns: Tensor
+    values: Tensor
+    width: int
+
+    @classmethod
+    def of(
+        cls,
+        rows: NDArray[np.intp],
+        columns: NDArray[np.intp],
+        values: NDArray[np.float64],
+        shape: tuple[int, int],
+        device: torch.device,
+    ) -> SparseMatrix:
+        """Make the matrix from entries at distinct places, in any order."""
+        order = np.argsort(rows * shape[1] + columns)
+        starts = np.cumsum(np.bincount(rows + 1, minlength=shape[0] + 1))
+        parts = starts.astype(np.int32), columns[order].astype(np.int32), values[order]
+        return cls(*(torch.as_tensor(part, device=device) for part in parts), shape[1])  # type: ignore[call-arg]
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {field.name: getattr(self, field.name) for field in fields(self)}
+
+    def times(self, vectors: Tensor) -> Tensor:
+        """Return the matrix times each row, shape (batch, row)."""
+        if vectors.requires_grad:  # Torch's sparse products cannot be differentiated twice.
+            terms = vectors.index_select(1, self.columns.clone()) * self.values.clone()
+            rows = torch.repeat_interleave(self.starts.diff().long()).expand_as(terms)
+            return terms.new_zeros(len(terms), len(self.starts) - 1).scatter_add(1, rows, terms)
+        if vectors.shape[0] == 1:
+            return torch.mv(self._tensor, vectors[0].contiguous()).unsqueeze(0)
+        return torch.mm(self._tensor, vectors.T.contiguous()).T.contiguous()
+
+    @cached_property
+    def _tensor(self) -> Tensor:
+        shape, parts = (len(self.starts) - 1, self.width), (self.starts, self.columns, self.values)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Sparse")  # That they are in beta, and not checked.
+            return torch.sparse_csr_tensor(*parts, shape, device=self.values.device)
