@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.special import erfcx, log_ndtr
 
-from histforge.inference.fitter import Fitter, twice_difference
+from histforge.inference.fitter import Fitter
 from histforge.inference.hypothesis import (
     Asimov,
     Expectation,
@@ -240,18 +240,14 @@ def asymptotic_cls(
 
 def _expected_q0(hypothesis: Hypothesis, expected: Expectation) -> Tensor:
     """Return q0 on the Asimov data of the tested signal."""
-    fitter, point = hypothesis.fitter, hypothesis.tested.point
+    fitter = hypothesis.fitter
     if fitter.failures[0]:
         return hypothesis.q0
     if expected == "prefit":
         point = fitter.model.init.clone()
         point[:, hypothesis.column] = hypothesis.mu or 0.0
-    asimov = Asimov(fitter, point)
-    fits = asimov.fits.fixing(hypothesis.column, 0.0)
-    null = fitter.run(fits)
-    possible = ~null.value.isnan() & asimov.value.isfinite()
-    fitter.require(fits, null, "the fit to Asimov data", possible)
-    return twice_difference(null.value, asimov.value)
+        hypothesis.asimov = Asimov(fitter, point)
+    return hypothesis.q_asimov
 
 
 def asymptotic_discovery(
@@ -262,7 +258,7 @@ def asymptotic_discovery(
     check_strength(mu)
     with model.running():
         fitter = Fitter(model, global_search)
-        hypothesis = Hypothesis(fitter, mu, "q0")
+        hypothesis = Hypothesis(fitter, mu, "q0", with_asimov=expected == "postfit")
         q0_asimov, remarks = _expected_q0(hypothesis, expected), []
         if failure := fitter.failures[0]:
             # The observed significance does not need the signal at the strength mu to be possible.

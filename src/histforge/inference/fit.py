@@ -17,6 +17,8 @@ from histforge.model import Model
 from histforge.model.base import vector_families
 from histforge.result import Result, Table, plain, second_minimum_note
 
+_NO_CURVATURE = 1e-40
+
 
 @dataclass(frozen=True, kw_only=True, repr=False, eq=False)
 class Fit(Result):
@@ -169,8 +171,8 @@ def invert_hessian(hessian: Tensor, free: Tensor) -> Tensor:
     """Return the covariance: 0 for what is not free, an infinite variance along flat directions."""
     if (covariance := invert_definite(hessian, free)) is not None:
         return covariance
-    matrix, scale = _with_unit_diagonal(hessian, free)
-    values, vectors = torch.linalg.eigh(matrix)
+    scale = _unit_scale(hessian, free)
+    values, vectors = torch.linalg.eigh(hessian * scale * scale[:, None] + torch.diag(~free))
     flat = values.abs() < 1e-11
     inverse = (vectors * values.reciprocal().masked_fill(flat, 0.0)) @ vectors.T
     inverse.diagonal().masked_fill_(vectors[:, flat].square().sum(1) > 1e-8, math.inf)
@@ -182,10 +184,11 @@ def invert_definite(hessian: Tensor, free: Tensor) -> Tensor | None:
 
     Rows with nothing right of the diagonal, as most per-bin parameters have, are eliminated first.
     """
-    matrix, scale = _with_unit_diagonal(hessian, free)
-    alone = ~(matrix != 0).triu_(1).any(1) & (matrix.diagonal() > 0.5)
+    scale = _unit_scale(hessian, free)
+    coupled = (hessian != 0).logical_and_(free).triu_(1).any(1)
+    alone = ~free | (~coupled & (hessian.diagonal() > _NO_CURVATURE))
     rest = (~alone).nonzero()[:, 0]
-    columns = matrix[:, rest]
+    columns = hessian[:, rest] * scale[rest] * scale[:, None]
     coupling = columns * alone[:, None]
     factor, failed = torch.linalg.cholesky_ex(columns[rest] - coupling.T @ coupling)
     if failed or not (factor.diagonal() > 1e-5).all():
@@ -193,14 +196,12 @@ def invert_definite(hessian: Tensor, free: Tensor) -> Tensor | None:
     coupling[rest, torch.arange(len(rest), device=rest.device)] = -1
     root = torch.linalg.solve_triangular(factor, coupling.T, upper=False)
     root *= scale
-    covariance = torch.mm(root.T, root, out=matrix)
+    covariance = root.T @ root
     covariance.diagonal().add_(alone * scale * scale)
     return covariance
 
 
-def _with_unit_diagonal(hessian: Tensor, free: Tensor) -> tuple[Tensor, Tensor]:
+def _unit_scale(hessian: Tensor, free: Tensor) -> Tensor:
+    """Return the factors that make the diagonal ±1 where it is free, and 0 elsewhere."""
     size = hessian.diagonal().abs()
-    scale = size.where(size > 1e-40, 1.0).rsqrt() * free
-    matrix = (hessian * scale).mul_(scale[:, None])
-    matrix.diagonal().add_(~free)
-    return matrix, scale
+    return size.where(size > _NO_CURVATURE, 1.0).rsqrt() * free

@@ -51,7 +51,7 @@ class Fits(NamedTuple):
 
 def join(*fits: Fits) -> Fits:
     """Return several batches as one."""
-    return Fits(*map(torch.cat, zip(*fits, strict=True)))
+    return Fits(*map(torch.cat, zip(*fits, strict=True))) if len(fits) > 1 else fits[0]
 
 
 class Fitter:
@@ -173,7 +173,8 @@ class Fitter:
 
     def note_rivals(self, fits: Fits, minimum: Minimum) -> None:
         """Record the second minima that some fits found."""
-        found = minimum.rival >= 0
+        if not (found := minimum.rival >= 0).any():
+            return
         pairs = zip(fits.members[found].tolist(), minimum.rival[found].tolist(), strict=True)
         for member, column in pairs:
             self.rivals[member].add(self.model.names_of(member)[column])

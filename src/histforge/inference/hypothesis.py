@@ -80,6 +80,8 @@ class Asimov:
 class Hypothesis:
     """For every member, the global minima at μ = 0, at a tested μ if given, and with μ free.
 
+    Its Asimov data are those of the alternative: the tested signal for "q0", else the background.
+
     Args:
         with_asimov: Whether `expected` will be wanted, so that it can share a batch.
     """
@@ -93,37 +95,39 @@ class Hypothesis:
     ) -> None:
         model, mu = fitter.model, None if mu is None else float(mu)
         self.fitter, self.mu, self.statistic, self.column = fitter, mu, statistic, model.poi_index
-        self._background_fits = fitter.fits().fixing(self.column, 0.0)
+        self._discovery, size = statistic == "q0" and mu is not None, model.members
+        cold = fitter.fits()
+        self._background_fits = cold.fixing(self.column, 0.0)
         distinct, twin = model.background_twins().unique(return_inverse=True)
-        self.background = fitter.run(self._background_fits.rows(distinct))[twin]
+        batches = [self._background_fits.rows(distinct)]
+        batches += [cold.fixing(self.column, mu or 0.0)] if self._discovery else []
+        found = fitter.run(join(*batches))
+        self.background, self.tested = found[twin], found[len(distinct) :]
         # Twins may differ in parameters that are fixed and act on the signal alone.
         self.background.point.clamp_(self._background_fits.low, self._background_fits.high)
         fitter.note_rivals(self._background_fits, self.background)
-        self.asimov = Asimov(fitter, self.background.point, statistic)
+        self.asimov = Asimov(fitter, self._alternative.point, statistic)
 
         # The free fit starts from the background's minimum, so it cannot end above it.
-        warm = fitter.fits(start=self.background.point.clone())
-        batches = [free_fits(model, warm, statistic)]
-        if mu is not None:
-            batches.append(warm.fixing(self.column, mu))
-            if with_asimov:
-                batches.append(self.asimov.fits.fixing(self.column, mu))
-        found, size = fitter.run(join(*batches)), model.members
-        self.free, self.tested = found[:size], found[size : 2 * size]
-        self._free_fits, self._tested_fits = batches[0], warm.fixing(self.column, mu or 0.0)
-        self._expected = found[2 * size :] if with_asimov else None
+        warm = cold._replace(start=self.background.point.clone())
+        self._free_fits = free_fits(model, warm, statistic)
+        self._tested_fits = warm.fixing(self.column, mu or 0.0)
+        batches = [self._free_fits]
+        batches += [self._tested_fits] if mu is not None and not self._discovery else []
+        batches += [self._asimov_fits()] if with_asimov else []
+        found = fitter.run(join(*batches))
+        self.free, self._expected = found[:size], found[-size:] if with_asimov else None
+        self.tested = self.tested if self._discovery else found[size : 2 * size]
+
+        before = self._alternative.value.clone()
         if mu is not None:
             self._approach(self._tested_fits, self.tested, self.background.value)
         self._reconcile()
-
-        poi = model.poi
-        # Events that only the signal can explain rule out μ = 0, and are no failure.
-        possible = self.asimov.value.isfinite() & ~self.background.value.isnan()
-        fitter.require(self._background_fits, self.background, f"the fit at {poi} = 0", possible)
-        fitter.require(self._free_fits, self.free, "the free fit")
-        if mu is not None:
-            possible = self.tested.value.isfinite() | (mu == 0)
-            fitter.require(self._tested_fits, self.tested, f"the fit at {poi} = {mu:g}", possible)
+        if len(moved := (self._alternative.value < before).nonzero()[:, 0]):
+            self.asimov = Asimov(fitter, self._alternative.point, statistic)
+            if self._expected is not None:
+                self._expected[moved] = fitter.run(self._asimov_fits().rows(moved))
+        self._require_solutions()
 
     @property
     def best(self) -> Tensor:
@@ -144,23 +148,34 @@ class Hypothesis:
 
     @cached_property
     def expected(self) -> Minimum:
-        """The fit at the tested μ to the background's Asimov data."""
-        fits = self.asimov.fits.fixing(self.column, self.mu or 0.0)
+        """The fit of the tested hypothesis to the Asimov data."""
+        fits, value = self._asimov_fits(), self.asimov.value
         minimum = self.fitter.run(fits) if self._expected is None else self._expected
-        self._approach(fits, minimum, self.asimov.value)
-        self.fitter.require(fits, minimum, "the fit to Asimov data")
+        if self._discovery:  # The background may be unable to give the signal's data.
+            possible = ~minimum.value.isnan() & value.isfinite()
+        else:
+            self._approach(fits, minimum, value)
+            possible = minimum.value.isfinite()
+        self.fitter.require(fits, minimum, "the fit to Asimov data", possible)
         return minimum
 
     @property
     def q_asimov(self) -> Tensor:
-        """The statistic at the tested μ on the background's Asimov data."""
+        """The statistic on the Asimov data."""
         q = twice_difference(self.expected.value, self.asimov.value)
         return one_sided(q, self.asimov.best, self.mu or 0.0, self.statistic)
+
+    @property
+    def _alternative(self) -> Minimum:
+        return self.tested if self._discovery else self.background
 
     def refit_free(self, members: Tensor, start: Tensor) -> None:
         """Repeat some members' free fits from points that are known to be better."""
         fits = self._free_fits.rows(members)._replace(start=start)
         self.free[members] = self.fitter.run(fits)
+
+    def _asimov_fits(self) -> Fits:
+        return self.asimov.fits.fixing(self.column, 0.0 if self._discovery else self.mu or 0.0)
 
     def _approach(self, fits: Fits, minimum: Minimum, background: Tensor) -> None:
         """Where the tested μ looks far out of reach, also come at it in steps from below.
@@ -192,7 +207,6 @@ class Hypothesis:
         for _, minimum in conditional:
             doubtful = doubtful | (minimum.rival >= 0) | out_of_order(minimum.value, free.value)
         rows = doubtful.nonzero()[:, 0]
-        before = background.value.clone()
         for _ in range(4):
             if not len(rows):
                 break
@@ -214,11 +228,22 @@ class Hypothesis:
             value = minimum.point[:, self.column]
             inside = value >= self._free_fits.low[:, self.column]
             free.value.masked_fill_(out_of_order(minimum.value, free.value) & inside, math.nan)
-        if len(moved := (background.value < before).nonzero()[:, 0]):
-            self.asimov = Asimov(fitter, background.point, self.statistic)
-            if self._expected is not None:
-                fits = self.asimov.fits.rows(moved).fixing(self.column, self.mu or 0.0)
-                self._expected[moved] = fitter.run(fits)
+
+    def _require_solutions(self) -> None:
+        fitter, background, mu = self.fitter, self.background, self.mu
+        # Events that only the signal can explain rule out μ = 0, and are no failure.
+        possible = background.value.isfinite()
+        if not self._discovery:
+            possible = self.asimov.value.isfinite()
+        elif not possible.all():
+            possible = Asimov(fitter, background.point).value.isfinite()
+        where = f"the fit at {fitter.model.poi} ="
+        possible &= ~background.value.isnan()
+        fitter.require(self._background_fits, background, f"{where} 0", possible)
+        fitter.require(self._free_fits, self.free, "the free fit")
+        if mu is not None:
+            possible = self.tested.value.isfinite() | (mu == 0)
+            fitter.require(self._tested_fits, self.tested, f"{where} {mu:g}", possible)
 
 
 def statistic(

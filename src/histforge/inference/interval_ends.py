@@ -24,6 +24,8 @@ _LAST_STEP = 5e-4
 _NARROW = 1e-7
 # How far past the first guess the profile must still be level for an end not to exist.
 _FAR = 1e4
+# An end that is this close to the first guess, relatively, leaves no room for a second dip.
+_PARABOLIC = 0.15
 
 
 class Ends(NamedTuple):
@@ -85,6 +87,7 @@ class _Search:
         self.low, self.high = torch.zeros_like(self.room), torch.full_like(self.room, math.inf)
         self.z_high = self.high.clone()
         self.found = torch.zeros_like(self.room)
+        self.last = best.minimum[torch.zeros_like(column)]
         self.reached = torch.zeros_like(self.room, dtype=torch.bool)
 
     def _first_guess(self, variance: Tensor) -> Tensor:
@@ -104,7 +107,7 @@ class _Search:
 
     def advance(self, rows: Tensor, minimum: Minimum) -> Tensor:
         """Move some searches on, and return which have ended."""
-        position, room = self.position[rows], self.room[rows]
+        position, room, self.last[rows] = self.position[rows], self.room[rows], minimum
         z = twice_difference(minimum.value, self.best.value).sqrt()
         rise = minimum.gradient.gather(1, self.column[rows].unsqueeze(1))[:, 0] * self.sign[rows]
         slope, gap = rise / z.clamp(min=1e-9), self.z - z
@@ -144,11 +147,13 @@ class _Search:
         jumped = self.high[rows] - self.low[rows] < _NARROW * self.high[rows].nan_to_num(0, 0)
         self.position[rows] = self.high[rows].where(jumped, self.position[rows])
         fits = self.fits(rows)
-        minimum = fitter.run(fits, search=False)
+        minimum = fitter.run(fits, search=False) if jumped.any() else self.last[rows]
         before = (self.best.value + self.z_high[rows].square() / 2).where(jumped, minimum.value)
         self.best.checked(fits, fitter.search(fits, minimum))
-        # A long step may have passed over another minimum, which lies downhill from the end.
-        self.best.release(minimum.point[minimum.value.isfinite()])
+        # Off the parabola, a step may have passed over another minimum, downhill from the end.
+        surprising = (self.found[rows] / self.first[rows] - 1).abs() > _PARABOLIC
+        if (surprising := surprising & minimum.value.isfinite()).any():
+            self.best.release(minimum.point[surprising])
         self.start[rows] = minimum.point
         rows = rows[minimum.value < before - 1e-7]
         self.high[rows] = math.inf

@@ -22,8 +22,8 @@ from histforge.model.polynomial import (
     LEAST_FACTOR,
     Groups,
     Polynomials,
+    Terms,
     coefficients,
-    derivative_map,
 )
 from histforge.model.rates import Block, Piece, all_but_one, table_of_zeros
 from histforge.model.shifts import SampleShifts, Shifts, tabulate_shifts
@@ -241,7 +241,7 @@ class BlockBuilder:
             count=count,
             groups=Groups.of(sizes, self.device),
             table=self._tensor(table),
-            derivatives=self._tensor(np.hstack(list(derivative_map()))[None]),
+            terms=Terms.on(self.device),
             cell_source=self._tensor(source[None]),
         )
 

@@ -10,13 +10,15 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from functools import cached_property
 from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
-from torch.nn.functional import one_hot, pad
+from torch.nn.functional import one_hot
 
-from histforge.model.rates import Cells, Jacobian, contract
+from histforge.model.jacobian import Jacobian
+from histforge.model.rates import Cells
 from histforge.model.screen import suspect_starts
 from histforge.model.terms import SCARCE, expand_poisson
 from histforge.solver import Expansion, Penalty, Restarts
@@ -27,7 +29,7 @@ if TYPE_CHECKING:
 
 # The share of a rate that one step may take away, to first order.
 _LARGEST_FALL = 0.9
-_PROBE_ENTRIES = 2**21
+_PROBE_ENTRIES = 2**18
 _LARGE_FACTOR = 10.0
 
 
@@ -54,13 +56,15 @@ class BinnedExpansion(Expansion):
         if counted := len(constraints.poisson):
             rate = torch.cat([rate, constraints.poisson.take(theta) * constraints.scale], 1)
         rough = hint is not None and not hint.shape[1]
-        counts = data.narrow(1, 0, bins + counted)
+        counts, measured = data.split_with_sizes([bins + counted, len(constraints.gaussian)], 1)
         if penalty is not None:
             scarce = data[:, :bins] < SCARCE
             counts = torch.cat([counts[:, :bins].masked_fill(scarce, 0.0), counts[:, bins:]], 1)
         terms = expand_poisson(rate, counts, rough)
         self.value = terms.value.sum(1)
-        self.slope, self._weight = terms.slope[:, :bins], terms.curvature[:, :bins]
+        self.slope, self._weight = terms.slope, terms.curvature
+        if counted:
+            self.slope, self._weight = self.slope[:, :bins], self._weight[:, :bins]
         self._room = _LARGEST_FALL * rate
         if terms.outside is not None:
             self.outside = terms.outside.any(1)
@@ -70,10 +74,7 @@ class BinnedExpansion(Expansion):
         if penalty is not None:
             self._add_penalty(penalty, scarce, data[:, :bins])
 
-        flat = theta.new_zeros(theta.shape[0], bins * model.shared + model.local_bin.shape[0])
-        shared, local = flat.split_with_sizes([bins * model.shared, model.local_bin.shape[0]], 1)
-        self.jacobian = Jacobian(flat, shared.view(theta.shape[0], bins, model.shared), local)
-        self._local_bin = model.local_bin.expand(theta.shape[0], -1)
+        self.jacobian = Jacobian.zeros(self.total, model.shared, model.local_bin)
         self._diagonal = torch.zeros_like(theta)
         # Off the floor of a narrow valley w is large and misleads. The last step's prediction of
         # it does not, and ends up equal. With none, this is the Gauss–Newton method.
@@ -83,14 +84,14 @@ class BinnedExpansion(Expansion):
             block.add_jacobian(self.jacobian)
             if second_order and not self.direct:
                 block.add_diagonal(slope, self._diagonal)
-        self.gradient = self._transposed(self.jacobian.shared, local, self.slope)
+        self.gradient = self.jacobian.transposed_times(self.slope)
 
         self.prior = torch.zeros_like(theta)
         if counted:
             constraints.poisson.add(self.gradient, terms.slope[:, bins:] * constraints.scale)
             constraints.poisson.add(self.prior, terms.curvature[:, bins:] * constraints.scale**2)
         if len(constraints.gaussian):
-            offset = constraints.gaussian.take(theta) - data[:, bins + counted :]
+            offset = constraints.gaussian.take(theta) - measured
             precision = constraints.precision_at(offset)
             slope = offset * precision
             self.value = torch.add(self.value, (offset * slope).sum(1), alpha=0.5)
@@ -119,62 +120,28 @@ class BinnedExpansion(Expansion):
         probe_of = model.probe_of
         probes = one_hot(probe_of).T.to(theta.dtype) if size else theta.T
         if theta.shape[0] == 1:
-            at_once = max(16, _PROBE_ENTRIES // sum(block.rate.numel() for block in self._blocks))
+            at_once = max(8, _PROBE_ENTRIES // sum(block.rate.numel() for block in self._blocks))
             parts = [self.hessian_product(part) for part in probes.split(at_once)]
             products = torch.cat(parts).unsqueeze(0)
         else:
             products = torch.stack([self.hessian_product(v.expand_as(theta)) for v in probes], 1)
-        hessian = products[:, probe_of]
-        hessian[:, shared:, :shared] = hessian[:, :shared, shared:].mT
-        hessian[:, shared:, shared:] *= model.local_bin == model.local_bin[:, None]
+        hessian = theta.new_zeros(theta.shape[0], size, size)
+        hessian[:, :shared] = products[:, :shared]
+        hessian[:, shared:, :shared] = products[:, :shared, shared:].mT
+        row, column = (model.local_bin == model.local_bin[:, None]).nonzero().T + shared
+        hessian[:, row, column] = products[:, probe_of[row], column]
         return hessian
 
     def preconditioner(self, free: Tensor) -> Callable[[Tensor], Tensor]:
-        _, shared, local = self.jacobian
-        sizes = [shared.shape[2], local.shape[1]]
         # Free factors have no curvature of their own. A trace of the data's makes them invertible.
-        diagonal = self._diagonal.maximum(0.2 * self.prior).maximum(
-            1e-10 * self.information() + 1e-30
-        )
-        inverse = free / diagonal
-        shared_inverse, local_inverse = inverse.split_with_sizes(sizes, 1)
-        local_gain = local * local_inverse
-        # Each local parameter only widens the variance of its bin, and so drops out.
-        variance = self._weight.clamp(min=1e-100).reciprocal()
-        variance.scatter_add_(1, self._local_bin, local * local_gain)
-        few_bins = shared.shape[1] < shared.shape[2]
-        if few_bins:  # Woodbury's identity leaves a bins × bins system.
-            gain = shared * shared_inverse.unsqueeze(1)
-            matrix = torch.bmm(gain, shared.mT)
-            matrix.diagonal(0, 1, 2).add_(variance)
-        else:
-            shared = shared * free[:, None, : sizes[0]]
-            gain = shared / variance.unsqueeze(2)
-            matrix = torch.bmm(gain.mT, shared)
-            matrix.diagonal(0, 1, 2).add_(diagonal[:, : sizes[0]])
-        factor = torch.linalg.cholesky_ex(matrix).L
-
-        def solve(vector: Tensor) -> Tensor:
-            right, local_right = vector.split_with_sizes(sizes, 1)
-            if few_bins:
-                shift = contract(right, gain.mT)
-                shift.scatter_add_(1, self._local_bin, local_gain * local_right)
-                response = torch.cholesky_solve(shift.unsqueeze(2), factor).squeeze(2)
-                return inverse * (vector - self._transposed(shared, local, response))
-            shift = torch.zeros_like(variance)
-            shift.scatter_add_(1, self._local_bin, local_gain * local_right)
-            right = right * free[:, : sizes[0]] - contract(shift, gain)
-            step = torch.cholesky_solve(right.unsqueeze(2), factor).squeeze(2)
-            response = ((shift + contract(step, shared.mT)) / variance).gather(1, self._local_bin)
-            return torch.cat([step, local_inverse * local_right - local_gain * response], 1)
-
-        return solve
+        least = (0.2 * self.prior).maximum(1e-10 * self.information).clamp(min=1e-30)
+        return self.jacobian.solver(self._weight, self._diagonal.maximum(least), free)
 
     def damp(self, damping: Tensor) -> None:
         self._diagonal = torch.addcmul(self._diagonal, damping, self._reach.square().reciprocal())
 
     def stretch(self, step: Tensor) -> Tensor:
-        return pad((step / self._reach).abs(), (0, 1)).amax(1, keepdim=True)
+        return (step / self._reach).abs().amax(1, True) if step.shape[1] else super().stretch(step)
 
     def step_range(self) -> tuple[Tensor, Tensor]:
         model, fall = self.model, self.model.reach
@@ -184,17 +151,16 @@ class BinnedExpansion(Expansion):
         return fall, self._reach
 
     def trusted_share(self, step: Tensor) -> Tensor:
-        room = self._room[:, : self.model.bins]
-        return (self._times(step) / room).amin(1, keepdim=True).clamp(max=-1).reciprocal().neg()
+        fall = self.jacobian.times(step) / self._room[:, : self.model.bins]
+        return fall.amin(1, keepdim=True).clamp(max=-1).reciprocal().neg()
 
     def hint(self, step: Tensor) -> Tensor:
-        return torch.addcmul(self.slope, self._weight, self._times(step))
+        return torch.addcmul(self.slope, self._weight, self.jacobian.times(step))
 
     def slack_scale(self) -> Tensor:
-        _, shared, local = self.jacobian
         span = self.theta.abs() + self.model.reach.isfinite()
         gross = sum(block.gross() for block in self._blocks)
-        return self._times(span, shared.abs(), local.abs()) + gross
+        return self.jacobian.mapped(torch.abs).times(span) + gross
 
     def restarts(self, low: Tensor, high: Tensor, thorough: Tensor) -> Restarts | None:
         return suspect_starts(self, low, high, thorough)
@@ -203,8 +169,9 @@ class BinnedExpansion(Expansion):
         """Return Σ w ∇²λ times a vector: the part of the Hessian that need not be positive."""
         return self.hessian_product(vector) - self._gauss_newton(vector) - self.prior * vector
 
+    @cached_property
     def centres(self) -> Tensor:
-        """Return where its constraint would have each parameter; 0 where there is none."""
+        """Where its constraint would have each parameter; 0 where there is none."""
         constraints, centres = self.model.constraints, torch.zeros_like(self.theta)
         _, counts, values = self.model.split_data(self.data)
         constraints.poisson.add(centres, counts / constraints.scale)
@@ -220,19 +187,19 @@ class BinnedExpansion(Expansion):
         solve, gains = self.preconditioner(free.to(shifts.dtype)), []
         for shift in shifts.unbind(1):
             weighted = shift * self._weight
-            coupling = self._transposed(*self.jacobian[1:], weighted)
+            coupling = self.jacobian.transposed_times(weighted)
             stiffness = dot(shift, weighted) - dot(coupling, solve(coupling))
             gains.append(dot(self.slope, shift).square() / (2 * stiffness.clamp(min=1e-100)))
         return torch.cat(gains, 1)
 
+    @cached_property
     def information(self) -> Tensor:
-        """Return the diagonal of JᵀWJ."""
-        _, shared, local = self.jacobian
-        return self._transposed(shared * shared, local * local, self._weight)
+        """The diagonal of JᵀWJ."""
+        return self.jacobian.mapped(torch.square).transposed_times(self._weight)
 
     def lagrangian_slope(self, slope: Tensor) -> Tensor:
         """Return the gradient with other values of w."""
-        return self.gradient + self._transposed(*self.jacobian[1:], slope - self.slope)
+        return self.gradient + self.jacobian.transposed_times(slope - self.slope)
 
     def _add_penalty(self, penalty: Penalty, scarce: Tensor, counts: Tensor) -> None:
         """Keep the totals of bins with next to no events ≥ 0. In others the logarithm does that."""
@@ -248,16 +215,4 @@ class BinnedExpansion(Expansion):
         own.copy_(room.where(scarce & (curvature == 0), own))
 
     def _gauss_newton(self, vector: Tensor) -> Tensor:
-        return self._transposed(*self.jacobian[1:], self._weight * self._times(vector))
-
-    def _times(
-        self, vector: Tensor, shared: Tensor | None = None, local: Tensor | None = None
-    ) -> Tensor:
-        """Return J times a vector, or the same for a matrix with J's structure."""
-        shared = self.jacobian.shared if shared is None else shared
-        local = self.jacobian.local if local is None else local
-        part, local_part = vector.split_with_sizes([shared.shape[2], local.shape[1]], 1)
-        return contract(part, shared.mT).scatter_add_(1, self._local_bin, local * local_part)
-
-    def _transposed(self, shared: Tensor, local: Tensor, by_bin: Tensor) -> Tensor:
-        return torch.cat([contract(by_bin, shared), local * by_bin.gather(1, self._local_bin)], 1)
+        return self.jacobian.transposed_times(self._weight * self.jacobian.times(vector))

@@ -12,8 +12,9 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from histforge.formula import Call, Expression, PerBin
+from histforge.model.jacobian import Jacobian
 from histforge.model.jets import Jet, Node, evaluate
-from histforge.model.rates import TINY, Factors, Jacobian, Piece
+from histforge.model.rates import TINY, Factors, Piece
 
 # The columns and the constants that fill a formula's leaves.
 _Leaves = tuple[tuple[int, ...], tuple[float, ...]]

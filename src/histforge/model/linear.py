@@ -7,7 +7,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from histforge.model.rates import TINY, Factors, Jacobian, Piece
+from histforge.model.jacobian import Jacobian
+from histforge.model.rates import TINY, Factors, Piece
 
 
 @dataclass(frozen=True, kw_only=True)

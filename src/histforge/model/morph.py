@@ -11,7 +11,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from histforge.model.rates import TINY, Factors, Jacobian, Piece
+from histforge.model.jacobian import Jacobian
+from histforge.model.rates import TINY, Factors, Piece
 from histforge.model.shifts import Shifts
 from histforge.spec import Curve
 

@@ -11,8 +11,10 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+from torch.nn.functional import linear, pad
 
-from histforge.model.rates import TINY, Factors, Jacobian, Piece, contract
+from histforge.model.jacobian import Jacobian, contract
+from histforge.model.rates import TINY, Factors, Piece
 
 # A factor of 0 means its limit from above. This is as good, and keeps the logarithm finite.
 LEAST_FACTOR = 1e-30
@@ -36,17 +38,28 @@ def coefficients(low: NDArray[np.float64], high: NDArray[np.float64]) -> NDArray
     return np.column_stack([np.stack(ends, 1) @ _MATCH.T, up, down])
 
 
-def derivative_map() -> NDArray[np.float64]:
-    """Return what turns the features of α into those for f, f′ and f″, shape (3, 9, 9).
+@dataclass(frozen=True)
+class Terms:
+    """What multiplies the nine rows of a table to give f, then f′, then f″: 27 numbers.
 
-    The features are 1, α ... α⁶ inside ±1, and two switches for above and below.
-    Beyond ±1 they are relative to the exponential: f is 1 and f′ the exponent.
+    Inside ±1 that is a constant plus a matrix times α to α⁶. Above and below it is relative to
+    the exponential: f is 1 and f′ the exponent.
     """
-    maps = np.zeros((3, 9, 9))
-    for order in range(3):
-        maps[order, :7, :7] = np.linalg.matrix_power(_DIFFERENTIATE, order)
-    maps[0, 7:, 0] = maps[1, 7, 7] = maps[1, 8, 8] = 1
-    return maps
+
+    constant: Tensor
+    by_power: Tensor
+    above: Tensor
+    below: Tensor
+
+    @classmethod
+    def on(cls, device: torch.device) -> Terms:
+        """Make the terms."""
+        maps = np.zeros((9, 3, 9))
+        for order in range(3):
+            maps[:7, order, :7] = np.linalg.matrix_power(_DIFFERENTIATE, order)
+        maps[7:, 0, 0] = maps[7, 1, 7] = maps[8, 1, 8] = 1
+        rows = torch.as_tensor(maps.reshape(9, -1), device=device)
+        return cls(rows[0], rows[1:7].T, rows[7], rows[8])
 
 
 @dataclass(frozen=True)
@@ -79,7 +92,6 @@ class Polynomials(Piece):
 
     Attributes:
         table: 1 and the `coefficients`, shape (member, parameter, 9, group × slot).
-        derivatives: The `derivative_map`, shape (1, 9, 3 × 9).
         cell_source: For each cell its place in (group, slot), shape (1, cell).
     """
 
@@ -87,7 +99,7 @@ class Polynomials(Piece):
     count: int
     groups: Groups
     table: Tensor
-    derivatives: Tensor
+    terms: Terms
     cell_source: Tensor
 
     def at(self, theta: Tensor) -> Factors:
@@ -98,31 +110,29 @@ class Polynomials(Piece):
         return by_parameter.narrow(axis, self.start, self.count)
 
 
-def _powers(first: Tensor, alpha: Tensor) -> Tensor:
-    """Return first × (1, α ... α⁶) along the last axis, which has the length 1 in both."""
-    return torch.cat([first, alpha.expand(*alpha.shape[:-1], 6)], -1).cumprod(-1)
+def _powers(alpha: Tensor) -> Tensor:
+    """Return α to α⁶ along the last axis, which has the length 1."""
+    return alpha.expand(*alpha.shape[:-1], 6).cumprod(-1)
 
 
 class _Product(Factors):
     def __init__(self, piece: Polynomials, theta: Tensor) -> None:
         self._piece = piece
         self._alpha = piece.own(theta)
-        alpha = self._alpha.unsqueeze(2)
-        self._inside = (alpha.abs() < 1).to(alpha.dtype)
-        features = _powers(self._inside, alpha)
+        alpha = self._alpha.T.contiguous().unsqueeze(2)
+        features = linear(_powers(alpha), piece.terms.by_power, piece.terms.constant)
         # α where it is beyond ±1, and otherwise 0; None if it is nowhere.
         self._beyond = None
-        if not self._inside.all():
-            features = torch.cat([features, alpha >= 1, alpha <= -1], 2)
-            self._beyond = (alpha - alpha * self._inside).squeeze(2)
-        features = (features @ piece.derivatives[0, : features.shape[2]]).unflatten(2, (3, 9))
+        if (beyond := alpha.abs() >= 1).any():
+            features = piece.terms.above.where(alpha > 0, piece.terms.below).where(beyond, features)
+            self._beyond = (alpha * beyond).squeeze(2).T
+        by_order = (piece.count, theta.shape[0], 3, -1)
         if piece.table.shape[0] == 1:
-            by_parameter = features.permute(1, 2, 0, 3).flatten(1, 2)
-            stacked = torch.bmm(by_parameter, piece.table[0]).unflatten(1, (3, -1))
+            stacked = torch.bmm(features.view(piece.count, -1, 9), piece.table.squeeze(0))
         else:
-            stacked = (features @ piece.table).permute(1, 2, 0, 3)
+            stacked = (features.view(by_order).transpose(0, 1) @ piece.table).transpose(0, 1)
         # These have the shape (parameter, batch, group × slot).
-        factor, slope, self._curvature = stacked.unbind(1)
+        factor, slope, self._curvature = stacked.view(by_order).unbind(2)
         self._factor = factor + TINY
         self._log_slope = slope / self._factor
         self._by_member = self._log_slope.transpose(0, 1)
@@ -149,7 +159,9 @@ class _Product(Factors):
         log_bend = self._curvature / self._factor
         log_bend.addcmul_(self._log_slope, self._log_slope, value=-1)
         bend = contract(self._summed, log_bend.permute(1, 2, 0))
-        self._piece.own(diagonal).addcmul_(bend, self._inside.squeeze(2))
+        if self._beyond is not None:
+            bend.masked_fill_(self._beyond != 0, 0.0)
+        self._piece.own(diagonal).add_(bend)
 
     def push(self, vector: Tensor) -> Tensor:
         return self._to_cells(self._along(self._piece.own(vector)))
@@ -171,13 +183,20 @@ class _Product(Factors):
                 return torch.bmm(without.transpose(0, 1), table[0].mT).transpose(0, 1)
             return (table * without.unsqueeze(2)).sum(3)
 
-        points = grid.unsqueeze(1)
-        moved = summed(piece.table[:, :, :7]) @ _powers(torch.ones_like(points), points).T
-        for row, beyond in ((7, grid >= 1), (8, grid <= -1)):
-            moved[..., beyond] = summed((piece.table[:, :, row, None] * grid[beyond, None]).exp())
+        # The grid ascends and is symmetric, so as many points are beyond each end.
+        outer = int((grid >= 1).sum())
+        below, inside, above = grid.unsqueeze(1).split_with_sizes(
+            [outer, len(grid) - 2 * outer, outer]
+        )
+        table = piece.table
+        sides = [
+            summed((table[:, :, 8:] * below).exp()),
+            summed(table[:, :, :7]) @ pad(_powers(inside), (1, 0), value=1.0).T,
+            summed((table[:, :, 7:8] * above).exp()),
+        ]
         slope = contract(self._summed, self._by_member.mT).unsqueeze(-1)
-        linear = self._summed.sum(1)[:, None, None] + slope * (grid - self._alpha.unsqueeze(-1))
-        piece.own(change).add_(moved - linear)
+        tangent = self._summed.sum(1)[:, None, None] + slope * (grid - self._alpha.unsqueeze(-1))
+        piece.own(change).add_(torch.cat(sides, 2) - tangent)
 
     def _along(self, vector: Tensor) -> Tensor:
         return contract(vector, self._by_member)

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, fields, replace
-from typing import NamedTuple, Self
+from typing import Self
 
 import numpy as np
 import torch
@@ -17,24 +17,11 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from histforge.errors import InputError
+from histforge.model.jacobian import Jacobian
 
 # Added to factors that can be 0, so that dividing a product by one of them leaves the others.
 TINY = 1e-50
 MAX_TABLE_BYTES = 8 * 2**30
-
-
-class Jacobian(NamedTuple):
-    """∂(bin total)/∂θ. Local parameters act on one bin each and come last in θ.
-
-    Attributes:
-        flat: The storage of both, side by side.
-        shared: Shape (batch, bin, shared parameter).
-        local: Shape (batch, local parameter).
-    """
-
-    flat: Tensor
-    shared: Tensor
-    local: Tensor
 
 
 class Factors(ABC):
@@ -191,10 +178,3 @@ def table_of_zeros(*shape: int) -> NDArray[np.float64]:
             "Prune negligible systematics, or merge samples or bins",
         )
     return np.zeros(shape)
-
-
-def contract(vectors: Tensor, matrices: Tensor) -> Tensor:
-    """Return each row times its own matrix, or times the only one."""
-    if matrices.shape[0] == 1:
-        return vectors @ matrices[0]
-    return torch.bmm(vectors.unsqueeze(1), matrices).squeeze(1)

@@ -7,7 +7,7 @@ large model gets a few, and only on evidence.
 from __future__ import annotations
 
 import math
-from functools import cache
+from functools import cache, lru_cache
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -39,25 +39,23 @@ def scattered(
         thorough: Which functions are known to have several minima.
     """
     model, theta, prior = expansion.model, expansion.theta, expansion.prior
-    pattern, centre = _pattern(theta.device), expansion.centres()
+    pattern, centre = _pattern(theta.device), expansion.centres
     is_alpha = model.reach.isfinite()
     alphas, factors = free & is_alpha, free & ~is_alpha
     # The width of each constraint at its centre, which for a Poisson one is not that here.
     width = (prior + 1e-30).rsqrt() * (prior > 0)
-    poisson = model.constraints.poisson.index
-    width[:, poisson] = (centre[:, poisson] / model.constraints.scale).sqrt()
+    if len(poisson := model.constraints.poisson):
+        width[:, poisson.index] = (poisson.take(centre) / model.constraints.scale).sqrt()
     width = width * free
     constrained = factors & (width > 0)
     small = (alphas.sum(1) <= _FEW_ALPHAS) & (model.bins <= _FEW_BINS)
     strained = expansion.value > _STRAIN + 1.5 * model.bins
 
     # How much the products of parameters bend the function, against what the constraints hold.
-    probe = (pattern[0].sign() + pattern[2] / 4).repeat(theta.shape[1] // _FEW_ALPHAS + 1)[
-        : theta.shape[1]
-    ]
+    probe = _probe(theta.device, theta.shape[1])
     tension = (width * expansion.bend_along(width * probe)).abs()
     # A free factor at zero may have lost a close contest, or sit on a saddle with another one.
-    information = expansion.information()
+    information = expansion.information
     dead = factors & ~constrained & (theta.abs() < 1e-9) & (theta * theta * information < 1e-12)
     evidence = (dead & (information < 1e-24)) | (constrained & (tension > 1))
     hints = (dead & model.nuisances) | (convexity < -_WOBBLE)
@@ -102,6 +100,13 @@ def _least_bend(expansion: BinnedExpansion, width: Tensor, probe: Tensor) -> Ten
     second = normalize(image - top * first, dim=1)
     coupling, bottom = dot(second, image), apply(second)[1]
     return (top + bottom) / 2 - torch.hypot((top - bottom) / 2, coupling)
+
+
+@lru_cache(maxsize=64)
+def _probe(device: torch.device, size: int) -> Tensor:
+    """Return a fixed direction in which every parameter moves by about 1."""
+    pattern = _pattern(device)
+    return (pattern[0].sign() + pattern[2] / 4).repeat(size // _FEW_ALPHAS + 1)[:size]
 
 
 @cache

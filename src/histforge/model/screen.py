@@ -36,12 +36,17 @@ _MOST_INFLATIONS = 4
 _LEAST_RETURN = 0.4
 # How many standard deviations from zero a revived factor starts.
 _REVIVAL = 6.0
+_PERFECT = 1e-9
 
 
 def suspect_starts(
     expansion: BinnedExpansion, low: Tensor, high: Tensor, thorough: Tensor
 ) -> Restarts | None:
     """Return starting points that may lead from the minima to other ones."""
+    # Nothing beats a perfect fit, and only a formula can equal it elsewhere.
+    imperfect = (expansion.value > _PERFECT) | expansion.model.has_formulas
+    if not imperfect.any():
+        return None
     free, convexity = low < high, torch.zeros_like(low)
     found = _mirrored(expansion, free) if expansion.model.has_formulas else []
     if expansion.model.grid is not None:
@@ -51,8 +56,11 @@ def suspect_starts(
     suspect = torch.zeros_like(thorough)
     for restarts in found:
         suspect[restarts.owner] = True
-    found += scattered(expansion, free, convexity, suspect, thorough)
-    return Restarts(*map(torch.cat, zip(*found, strict=True))) if found else None
+    if not (found := found + scattered(expansion, free, convexity, suspect, thorough)):
+        return None
+    owner, point = map(torch.cat, zip(*found, strict=True))
+    wanted = imperfect[owner]
+    return Restarts(owner[wanted], point[wanted])
 
 
 def _mirrored(expansion: BinnedExpansion, free: Tensor) -> list[Restarts]:
@@ -86,10 +94,10 @@ class _Screen:
         self.grid, self.low, self.high = grid, low, high
         self.free = low < high
         self.alphas = self.model.reach.isfinite() & self.free
-        information = expansion.information()
+        information = expansion.information
         self.sigma = information.clamp(min=1e-24).rsqrt()
         self.factors = self.free & ~self.alphas & (expansion.prior == 0) & (information > 1e-24)
-        self.centre = expansion.centres()
+        self.centre = expansion.centres
         # No better minimum can cost more in its constraints than this one does in all. The
         # factor allows for the gaps in the grid.
         self.budget = 2 * expansion.value.unsqueeze(1)

@@ -13,7 +13,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from histforge.model.rates import MAX_TABLE_BYTES, Jacobian, Tables, contract, table_of_zeros
+from histforge.model.jacobian import Jacobian, contract
+from histforge.model.rates import MAX_TABLE_BYTES, Tables, table_of_zeros
 from histforge.model.sparse import SparseMatrix
 from histforge.spec import Curve
 

@@ -12,7 +12,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from histforge.model.rates import Block, Cells, Factors, Jacobian, Piece
+from histforge.model.jacobian import Jacobian
+from histforge.model.rates import Block, Cells, Factors, Piece
 
 _LEAST_SUM = 1e-24
 
@@ -53,8 +54,7 @@ class _Power(Factors):
 
     def add_jacobian(self, rate: Tensor, jacobian: Jacobian) -> None:
         piece, (batch, bins, shared) = self._piece, jacobian.shared.shape
-        flat = rate.new_zeros(batch, self._sum.shape[1] * shared)
-        inner = Jacobian(flat, flat.view(batch, self._sum.shape[1], shared), flat[:, :0])
+        inner = Jacobian.zeros(self._sum, shared, jacobian.local_bin[0, :0])
         self._inner.add_jacobian(inner)
         self._relative = piece.power / self._sum
         active = piece.active[0]

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass
 from typing import NamedTuple, Self
 
 import torch
@@ -45,7 +45,7 @@ class Minimum:
     rival: Tensor
 
     def __getitem__(self, index: Tensor | slice) -> Self:
-        return replace(self, **{f.name: getattr(self, f.name)[index] for f in fields(self)})
+        return type(self)(**{name: getattr(self, name)[index] for name in self.__slots__})
 
     def __setitem__(self, index: Tensor | slice, other: Self) -> None:
         for name in ("point", "value", "gradient", "rival"):
@@ -124,7 +124,9 @@ def minimise(
         done = better & trial.converged
         tried = point
         line, point = _advance(line, trial, tried, better)
-        hint = trial.hint.where(line.detour > 0, line.hint)
+        hint = (
+            trial.hint if line.hint is trial.hint else trial.hint.where(line.detour > 0, line.hint)
+        )
         if penalty is not None and update is not None:
             penalty, line, done = _update_penalty(penalty, update, line, better, done)
         if problem.kinks is not None:
@@ -137,9 +139,9 @@ def minimise(
         ended = done | (line.share < 1e-20)
         if give_up is not None:
             ended |= better & give_up(iteration, places, trial)
-        ended = ended[:, 0]
         if not ended.any():
             continue
+        ended = ended[:, 0]
         index = ended.nonzero()[:, 0]
         value = torch.where(trial.merit < _OUTSIDE, trial.merit + trial.slope / 2, math.inf)
         where = places[index]
@@ -161,9 +163,9 @@ def minimise(
 
 def _advance(line: _Line, trial: Trial, point: Tensor, better: Tensor) -> tuple[_Line, Tensor]:
     """Return the line search after a trial, and the next trial point."""
-    ones = torch.ones_like(line.share)
+    ones, zeros = torch.ones_like(line.share), torch.zeros_like(line.share)
     fresh = _Line(
-        point, trial.merit, trial.slope, trial.target, ones, ones - 1, trial.hint, trial.damping
+        point, trial.merit, trial.slope, trial.target, ones, zeros, trial.hint, trial.damping
     )
     if better.all():
         return fresh, trial.target
@@ -250,11 +252,13 @@ def _try_chunk(
     tolerance = max(tolerance, 1e-9 * 1.1**iteration)
     size = merit.abs()
     negligible = torch.add(size.clamp(1e-7, 1) * tolerance, size, alpha=1e-14)
-    if damping.any():
+    if damped := bool(damping.any()):
         expansion.damp(damping)
     target, decrement, step = newton_step(expansion, point, low, high, 1e-3 * negligible, effort)
-    decrement, hint = decrement * (1 + damping), expansion.hint(step)
-    damping = ((1 + damping) * expansion.stretch(step).clamp(0.1, 1e3) - 1).clamp(0, 1e12)
+    hint, stiffening = expansion.hint(step), expansion.stretch(step).clamp(0.1, 1e3)
+    if damped:
+        decrement, stiffening = decrement * (1 + damping), stiffening * (1 + damping)
+    damping = (stiffening - 1).clamp(0, 1e12)
     slope = dot(expansion.gradient, target - point)
     update = None if penalty is None else next_penalty(expansion, penalty, decrement, tolerance)
     # The first step is a rough one, and so must be smaller to be the last.

@@ -33,10 +33,10 @@ def newton_step(
         low, high = low.maximum(point - step_range[0]), high.minimum(point + step_range[1])
     wanted = point + step
     target = wanted.clamp(low, high)
-    if (cut := target != wanted).any():
+    if not torch.equal(target, wanted):
         # Either cut back only the parameters that overshoot, or stop all where the first does.
         projected = target - point
-        share = torch.where(cut, projected / step, 1.0).amin(-1, keepdim=True)
+        share = torch.where(target != wanted, projected / step, 1.0).amin(-1, keepdim=True)
         bend = dot(projected, expansion.hessian_product(projected)).clamp(min=0)
         stop = dot(gradient, projected) + bend / 2 > decrement * share * (share / 2 - 1)
         # The excess makes rounding land on the bound, not next to it.

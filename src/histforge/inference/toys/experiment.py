@@ -84,7 +84,8 @@ class Experiment:
                 profiled=self.statistic == "tevatron",
             )
         free = free_fits(model, self.fitter.fits(), kind)
-        shift = hypothesis.expected.point - self.background
+        held = hypothesis.expected.point
+        shift = self.signal - held if self.discovery else held - self.background
         return ProfileRatio(
             start=start,
             basins=basins,

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from histforge.model.rates import contract
+from histforge.model.jacobian import contract
 from histforge.solver import DenseExpansion, Expansion, Penalty, Restarts
 
 if TYPE_CHECKING:

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from histforge.model.rates import contract
+from histforge.model.jacobian import contract
 from histforge.model.simplified.curves import other_branches
 from histforge.model.terms import SCARCE, expand_poisson
 from histforge.solver import DenseExpansion, Penalty, Restarts
