@@ -21,7 +21,7 @@ from histforge.model import Model, compile_specs
 from histforge.scanning.gradient import LimitGradient, limit_gradient
 from histforge.scanning.signals import Point, load_signals
 from histforge.scanning.template import Template
-from histforge.scanning.yields import Checked, Host, Yields, bins_of, check
+from histforge.scanning.yields import Checked, Host, Yields, bins_of
 from histforge.spec import Spec
 from histforge.workspace import Patch, Workspace, load, load_patch
 from histforge.workspace.archive import Region
@@ -121,11 +121,11 @@ class Background:
         The signal's relative uncertainties are held constant.
         """
         point = self._point(signal)
-        if not self.has_template(point):
+        if not has_template(self, point):
             cause = "a gradient needs a signal that is given as yields, on a full likelihood"
             raise InputError.of(cause, "For a patch or a simplified one, take finite differences")
-        checked = self.check(point)
-        template = self.template_for([checked])
+        checked = self.host.check(point)
+        template = template_for(self, [checked])
         model = template.model([checked])
         return limit_gradient(model, template.columns, cl, quantile, global_search)
 
@@ -136,35 +136,16 @@ class Background:
     def spec(self, point: Point) -> Spec:
         """Return the Spec with a signal. It shares the samples that the signal leaves alone."""
         if isinstance(point, Yields):
-            return self.host.inject(self.check(point, testable=False), self._source(point))
+            return self.host.inject(self.host.check(point, testable=False), point.name)
         patch = point.parse() if isinstance(point, PatchFile) else point
         if self.verify:
             self.workspace.verify(patch.digests, patch.file)
         return self._patched(patch)
 
-    def has_template(self, point: Point) -> TypeGuard[Yields]:
-        """Return whether a signal can go into a `Template`, and so needs no Spec of its own."""
-        # A simplified likelihood has no per-bin factors, and next to nothing to lower.
-        return isinstance(point, Yields) and type(self._whole) is Spec
-
-    def check(self, point: Yields, testable: bool = True) -> Checked:
-        """Return a signal's numbers, or refuse them; if `testable`, also a void signal."""
-        checked = check(point, self._host_bins, self._absent)
-        if testable and not (checked.yields and self._explains_all_events):
-            require_testable(self.host.inject(checked, self._source(point)))
-        return checked
-
-    def template_for(self, signals: Sequence[Checked]) -> Template:
-        """Return a model for signals of one `Kind`: the last one, if it will do."""
-        template = self._template
-        if template is None or not template.takes(signals):
-            template = self._template = Template(self.host, signals, self.device)
-        return template
-
     @cached_property
     def host(self) -> Host:
         """The background as yields see it."""
-        return Host(self._patched() if self.patches else self._kept(self._whole))
+        return Host(self._patched() if self.patches else self._kept(self._whole), self._whole)
 
     @cached_property
     def all_bins(self) -> dict[str, int]:
@@ -182,10 +163,6 @@ class Background:
         is_lowered = isinstance(self.workspace.reading, SpecReading)
         return self.workspace.patch([]) if is_lowered else self.workspace
 
-    @cached_property
-    def _host_bins(self) -> dict[str, int]:
-        return bins_of(self.host.spec)
-
     def _patched(self, *signal: Patch) -> Spec:
         patches = (*signal, *self.patches)
         workspace = self._patchable.patch(*patches, verify=False, measurement=self.measurement)
@@ -195,17 +172,6 @@ class Background:
         # A patch may have removed a dropped channel itself.
         present = [channel.name for channel in spec.channels if channel.name in self.drop]
         return spec.without(present) if present else spec
-
-    @cached_property
-    def _explains_all_events(self) -> bool:
-        return not self.host.spec.impossible_bins()
-
-    @cached_property
-    def _absent(self) -> set[str]:
-        return self.all_bins.keys() - self._host_bins.keys()
-
-    def _source(self, point: Yields) -> str:
-        return f"{self._whole.source or 'workspace'} + {point.name}"
 
     def _point(self, signal: Any) -> Point:
         if isinstance(signal, Yields | Patch | PatchFile):
@@ -217,16 +183,24 @@ class Background:
 
     def _model(self, signal: Any, testable: bool = True) -> Model:
         point = self._point(signal)
-        if not self.has_template(point):
+        if not has_template(self, point):
             return self.compile(point)
-        checked = self.check(point, testable)
-        return self.template_for([checked]).model([checked])
+        checked = self.host.check(point, testable)
+        return template_for(self, [checked]).model([checked])
 
 
-def require_testable(spec: Spec) -> None:
-    """Refuse a model with no signal, or with events that no sample can explain."""
-    if problems := [*filter(None, [spec.poi_problem()]), *spec.impossible_bins()]:
-        raise InputError(*problems)
+def has_template(background: Background, point: Point) -> TypeGuard[Yields]:
+    """Return whether a signal can go into a `Template`, and so needs no Spec of its own."""
+    # A simplified likelihood has no per-bin factors, and next to nothing to lower.
+    return isinstance(point, Yields) and type(background._whole) is Spec
+
+
+def template_for(background: Background, signals: Sequence[Checked]) -> Template:
+    """Return the model for signals of one `Kind`: the last one, if it will do."""
+    template = background._template
+    if template is None or not template.takes(signals):
+        template = background._template = Template(background.host, signals, background.device)
+    return template
 
 
 def prepare(

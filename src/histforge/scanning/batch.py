@@ -21,11 +21,11 @@ from histforge.inference.limits import checked_quantiles, limit_results
 from histforge.model import Model, compile_specs
 from histforge.model.base import resolve_device
 from histforge.model.layout import shape_of
-from histforge.scanning.background import Background, require_testable
+from histforge.scanning.background import Background, has_template, template_for
 from histforge.scanning.rows import Row, noted
 from histforge.scanning.signals import Point
 from histforge.scanning.template import Kind
-from histforge.scanning.yields import Checked
+from histforge.scanning.yields import Checked, require_testable
 from histforge.spec import Spec
 from histforge.workspace.patch_files import PatchFile
 
@@ -73,8 +73,8 @@ def compute_rows(background: Background, settings: Settings, points: Sequence[Po
 
 def _sorted_out(background: Background, point: Point) -> tuple[object, Checked | Spec]:
     """Return what points must share to be fitted together, and what to compile of this one."""
-    if background.has_template(point):
-        checked = background.check(point)
+    if has_template(background, point):
+        checked = background.host.check(point)
         return Kind.of(checked), checked
     spec = background.spec(point)
     require_testable(spec)
@@ -84,7 +84,7 @@ def _sorted_out(background: Background, point: Point) -> tuple[object, Checked |
 def _fit(background: Background, signals: list[Any], settings: Settings) -> list[Row]:
     try:
         if isinstance(signals[0], Checked):
-            model: Model = background.template_for(signals).model(signals)
+            model: Model = template_for(background, signals).model(signals)
         else:
             model = compile_specs(signals, device=background.device)
         rows = _test(model, settings)

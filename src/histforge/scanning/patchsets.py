@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import Any
 
 from histforge.errors import InputError
-from histforge.scanning.yields import Host, Yields, bins_of, check
+from histforge.scanning.yields import Host, Yields
 from histforge.spec import Spec
 from histforge.workspace import Patch, PatchSet, Workspace
 from histforge.workspace.patch_files import PatchFile
@@ -63,7 +63,7 @@ class PatchWriter:
 
     @cached_property
     def _host(self) -> Host:
-        return Host(self.kept)
+        return Host(self.kept, self.spec)
 
     def _operations(self, point: Any) -> list[Operation]:
         if isinstance(point, Yields):
@@ -79,7 +79,7 @@ class PatchWriter:
         return operations
 
     def _additions(self, point: Yields) -> Iterator[Operation]:
-        host, signal = self._host, check(point, bins_of(self.kept), self.drop)
+        host, signal = self._host, self._host.check(point, testable=False)
         if self.document["measurements"][self.index]["config"]["poi"] != host.poi:
             path = f"/measurements/{self.index}/config/poi"
             yield {"op": "replace", "path": path, "value": host.poi}

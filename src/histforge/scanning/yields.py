@@ -73,12 +73,15 @@ def check(signal: Yields, bins: Mapping[str, int], dropped: Collection[str] = ()
 class Host:
     """A background that takes signals.
 
+    Args:
+        whole: The model before channels were dropped. Signals may still name those.
+
     Attributes:
         spec: The model without any signal of its own, and with the POI among its parameters.
         sample: A name that no sample has; `prefix` starts the name of no parameter.
     """
 
-    def __init__(self, spec: Spec) -> None:
+    def __init__(self, spec: Spec, whole: Spec) -> None:
         names = [parameter.name for parameter in spec.parameters]
         self.poi = spec.poi or _unused("mu", names)
         spec = _without_signal(spec, self.poi) if self.poi in names else spec
@@ -87,6 +90,9 @@ class Host:
         self.spec = replace(spec, poi=self.poi, parameters=kept)
         self.sample = _unused("signal", [sample.name for sample in spec.samples()])
         self.prefix = _unused("signal", names)
+        self._bins, self._source = bins_of(spec), whole.source or "workspace"
+        self._dropped = bins_of(whole).keys() - self._bins.keys()
+        self._explains_all_events = not spec.impossible_bins()
 
     @property
     def norm_name(self) -> str:
@@ -97,7 +103,14 @@ class Host:
         """Return the name of the vector of a channel's independent uncertainties."""
         return f"{self.prefix}_stat_{channel}"
 
-    def inject(self, signal: Checked, source: str = "") -> Spec:
+    def check(self, signal: Yields, testable: bool = True) -> Checked:
+        """Return a signal's numbers, or refuse them; if `testable`, also if they allow no test."""
+        checked = check(signal, self._bins, self._dropped)
+        if testable and not (checked.yields and self._explains_all_events):
+            require_testable(self.inject(checked, signal.name))
+        return checked
+
+    def inject(self, signal: Checked, name: str = "") -> Spec:
         """Return the Spec with a signal. All of the background's objects are shared."""
         spec = self.spec
         parameters: list[Parameter] = []
@@ -113,9 +126,9 @@ class Host:
             if widths := signal.widths.get(channel.name):
                 names = components(stat := self.stat_name(channel.name), 0, len(widths))
                 factors = (BinFactors(stat, names, "staterror"),)
-                for name, width in zip(names, widths, strict=True):
-                    parameters.append(Parameter(name, *DEFAULTS["staterror"], fixed=not width))
-                    constraints[name] = Gaussian(1.0, width or 1.0)
+                for gamma, width in zip(names, widths, strict=True):
+                    parameters.append(Parameter(gamma, *DEFAULTS["staterror"], fixed=not width))
+                    constraints[gamma] = Gaussian(1.0, width or 1.0)
             if nominal := signal.yields.get(channel.name):
                 sample = Sample(
                     name=self.sample,
@@ -131,8 +144,14 @@ class Host:
             channels=tuple(channels),
             parameters=spec.parameters + tuple(parameters),
             constraints=spec.constraints | constraints if constraints else spec.constraints,
-            source=source or spec.source,
+            source=f"{self._source} + {name}" if name else spec.source,
         )
+
+
+def require_testable(spec: Spec) -> None:
+    """Refuse a model with no signal, or with events that no sample can explain."""
+    if problems := [*filter(None, [spec.poi_problem()]), *spec.impossible_bins()]:
+        raise InputError(*problems)
 
 
 def _without_signal(spec: Spec, poi: str) -> Spec:
