@@ -15,7 +15,8 @@ from histforge.inference.asymptotics import cls_results
 from histforge.inference.fitter import Fitter
 from histforge.inference.hypothesis import Hypothesis
 from histforge.inference.limits import limit_results
-from histforge.model import compile_specs, shifts
+from histforge.model import compile_specs
+from histforge.model import sparse as sparse_tables
 from histforge.spec import CURVES, BinFactors, Curve, Gaussian, Parameter, Sample, Scale
 from tests import scalar
 from tests.workspaces import modifier, normsys, random_workspace, sample, signal, two_bin
@@ -120,6 +121,9 @@ def test_closed_form_derivatives_equal_autograd(make, seed, device):
     assert_allclose(ours.value.cpu(), oracle.value.cpu(), rtol=1e-11)
     assert_allclose(ours.gradient.cpu(), oracle.gradient.cpu(), rtol=1e-8, atol=1e-9)
     assert_allclose(ours.hessian().cpu(), oracle.hessian().cpu(), rtol=1e-7, atol=1e-7)
+    value, gradient = model.value_and_gradient(theta, data)
+    assert_allclose(value[value.isfinite()].cpu(), oracle.value[value.isfinite()].cpu(), rtol=1e-11)
+    assert_allclose(gradient.cpu(), oracle.gradient.cpu(), rtol=1e-8, atol=1e-9)
     alone = model.expand(theta[:1], data[:1]).hessian()
     assert_allclose(alone.cpu(), oracle.hessian()[:1].cpu(), rtol=1e-7, atol=1e-7)
 
@@ -128,8 +132,8 @@ def test_closed_form_derivatives_equal_autograd(make, seed, device):
 @pytest.mark.parametrize("seed", range(8))
 def test_sparse_tables_equal_dense_ones(make, seed, device, monkeypatch):
     dense = compile_specs([make(seed)], device=device)
-    monkeypatch.setitem(shifts._LEAST_ENTRIES, device, 0)
-    monkeypatch.setattr(shifts, "_MOST_FILLED", 10.0)
+    monkeypatch.setitem(sparse_tables._LEAST_ENTRIES, device, 0)
+    monkeypatch.setattr(sparse_tables, "_MOST_FILLED", 10.0)
     sparse = pickle.loads(pickle.dumps(compile_specs([make(seed)], device=device)))
     theta, data = random_points(dense, seed), dense.observed.expand(3, -1)
     oracle, bounds = dense.expand(theta, data), (dense.low.expand(3, -1), dense.high.expand(3, -1))
@@ -137,6 +141,7 @@ def test_sparse_tables_equal_dense_ones(make, seed, device, monkeypatch):
         assert_allclose(ours.gradient.cpu(), oracle.gradient.cpu(), rtol=1e-8, atol=1e-9)
         assert_allclose(ours.hessian().cpu(), oracle.hessian().cpu(), rtol=1e-7, atol=1e-7)
     assert_allclose(sparse.nll(theta[0]).cpu(), dense.nll(theta[0]).cpu(), rtol=1e-12)
+    assert_allclose(sparse.value_and_gradient(theta, data)[1].cpu(), oracle.gradient.cpu(), 1e-8)
     assert str(sparse.kinks) == str(dense.kinks)
     thorough = theta[:, 0].isnan()
     found, wanted = (m.expand(theta, data).restarts(*bounds, thorough) for m in (sparse, dense))

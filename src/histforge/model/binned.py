@@ -18,8 +18,7 @@ from histforge.model.channels import ChannelModel
 from histforge.model.expansion import BinnedExpansion
 from histforge.model.layout import lay_out
 from histforge.model.linear import Linear
-from histforge.model.rates import Cells
-from histforge.model.screen import GRID
+from histforge.model.rates import GRID, Cells
 from histforge.model.terms import (
     NO_RATE,
     SCARCE,

@@ -23,8 +23,8 @@ from histforge.model.polynomial import (
     Groups,
     Polynomials,
     Terms,
-    coefficients,
 )
+from histforge.model.polynomial_tables import tabulate_polynomials
 from histforge.model.rates import Block, Piece, all_but_one, table_of_zeros
 from histforge.model.shifts import SampleShifts, Shifts, tabulate_shifts
 from histforge.spec import Curve, Morph, Sample, Scale
@@ -223,7 +223,7 @@ class BlockBuilder:
         source = (group_of_bin * self.slots + np.arange(self.slots)[:, None]).ravel()
         used = np.concatenate(variations.columns)
         start, count = int(used.min()), int(np.ptp(used)) + 1
-        factors = np.ones((2, self.shape[0], count, len(sizes) * self.slots))
+        factors = table_of_zeros(2, self.shape[0], count, len(sizes) * self.slots) + 1
         for member, cells, columns, low, high in variations:
             if len(set(columns.tolist())) < len(columns):
                 cause = "a sample has two code 4 variations with the same parameter"
@@ -232,15 +232,12 @@ class BlockBuilder:
             if per_bin:
                 low, high = (_ratio(side, self.nominal[member, cells]) for side in (low, high))
             factors[:, member, columns[:, None] - start, places] = low, high
-        table = table_of_zeros(*factors.shape[1:3], 9, factors.shape[3])
-        table[:, :, 0] = 1
-        owner, column, place = np.nonzero((factors != 1).any(0))
-        table[owner, column, 1:, place] = coefficients(*factors[:, owner, column, place])
-        return Polynomials(
+        return tabulate_polynomials(
+            factors,
+            self.device,
             start=start,
             count=count,
             groups=Groups.of(sizes, self.device),
-            table=self._tensor(table),
             terms=Terms.on(self.device),
             cell_source=self._tensor(source[None]),
         )

@@ -74,17 +74,16 @@ class BinnedExpansion(Expansion):
         if penalty is not None:
             self._add_penalty(penalty, scarce, data[:, :bins])
 
-        self.jacobian = Jacobian.zeros(self.total, model.shared, model.local_bin)
         self._diagonal = torch.zeros_like(theta)
-        # Off the floor of a narrow valley w is large and misleads. The last step's prediction of
-        # it does not, and ends up equal. With none, this is the Gauss–Newton method.
-        slope = self.slope if hint is None else hint
         self.direct = rough or (model.linear and hint is not None)
-        for block in self.varying:
-            block.add_jacobian(self.jacobian)
-            if second_order and not self.direct:
-                block.add_diagonal(slope, self._diagonal)
-        self.gradient = self.jacobian.transposed_times(self.slope)
+        if second_order:
+            # Off the floor of a narrow valley w is large and misleads. The last step's prediction
+            # of it does not, and ends up equal. With none, this is the Gauss–Newton method.
+            self._differentiate(self.slope if hint is None else hint)
+        else:
+            self.gradient = torch.zeros_like(theta)
+            for block in self.varying:
+                block.add_gradient(self.slope, self.gradient)
 
         self.prior = torch.zeros_like(theta)
         if counted:
@@ -200,6 +199,14 @@ class BinnedExpansion(Expansion):
     def lagrangian_slope(self, slope: Tensor) -> Tensor:
         """Return the gradient with other values of w."""
         return self.gradient + self.jacobian.transposed_times(slope - self.slope)
+
+    def _differentiate(self, slope: Tensor) -> None:
+        self.jacobian = Jacobian.zeros(self.total, self.model.shared, self.model.local_bin)
+        for block in self.varying:
+            block.add_jacobian(self.jacobian)
+            if not self.direct:
+                block.add_diagonal(slope, self._diagonal)
+        self.gradient = self.jacobian.transposed_times(self.slope)
 
     def _add_penalty(self, penalty: Penalty, scarce: Tensor, counts: Tensor) -> None:
         """Keep the totals of bins with next to no events ≥ 0. In others the logarithm does that."""

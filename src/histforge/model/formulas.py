@@ -141,6 +141,9 @@ class _Evaluated(Factors):
         self._bend = joined(2, width, width) / value
         self.value = self._to_cells(value.flatten(1))
 
+    def add_gradient(self, weight: Tensor, gradient: Tensor) -> None:
+        self._add(gradient, self._from_cells(weight) * self._slope)
+
     def add_jacobian(self, rate: Tensor, jacobian: Jacobian) -> None:
         piece, (batch, cells) = self._piece, rate.shape
         source = piece.source.expand(batch, -1)

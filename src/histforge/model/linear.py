@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -53,8 +54,15 @@ class _LinearFactors(Factors):
         self._flat = torch.addcmul(piece.offset, piece.used, self._gather(theta))
         self.value = self._layered(self._flat)
 
+    @cached_property
+    def _inverse(self) -> Tensor:
+        return self._piece.used / self._flat
+
+    def add_gradient(self, weight: Tensor, gradient: Tensor) -> None:
+        terms = weight.transpose(0, 1).flatten(1) * self._inverse
+        gradient.scatter_add_(1, self._piece.column.expand(gradient.shape[0], -1), terms)
+
     def add_jacobian(self, rate: Tensor, jacobian: Jacobian) -> None:
-        self._inverse = self._piece.used / self._flat
         inverse = self._inverse.view(rate.shape[0], self._piece.layers, -1)
         slopes = (inverse * rate.unsqueeze(1)).flatten(1)
         jacobian.flat.scatter_add_(1, self._piece.entry.expand(rate.shape[0], -1), slopes)
@@ -66,8 +74,7 @@ class _LinearFactors(Factors):
         return self._layered(self._gather(vector) * self._inverse)
 
     def pull(self, weight: Tensor, vector: Tensor, pushed: Tensor, product: Tensor) -> None:
-        terms = weight.transpose(0, 1).flatten(1) * self._inverse
-        product.scatter_add_(1, self._piece.column.expand(product.shape[0], -1), terms)
+        self.add_gradient(weight, product)
 
     def add_sweep(self, grid: Tensor, change: Tensor) -> None:
         pass

@@ -70,28 +70,29 @@ class _Morphed(Factors):
             even, slope, bend = even_part(alpha, shifts.curve)
             total = total + shifts.on_cells(alpha, even)
             self._curves.append((shifts, alpha, even, slope, bend))
-        self._ramp = None
-        if piece.exponential:
-            total = total.exp()
-        elif piece.floor is not None and piece.softness is not None:
-            ramp = ((total - piece.floor) / (2 * piece.softness) + 0.5).clamp(0, 1)
-            total = torch.where(ramp < 1, piece.floor + piece.softness * ramp * ramp, total) + TINY
-            self._ramp = ramp, piece.softness
-        else:
-            total = total + TINY
-        self.value = total.unsqueeze(0)
-
-    def add_jacobian(self, rate: Tensor, jacobian: Jacobian) -> None:
         # x′/x, and x·x″/x′², as functions of the summed shifts.
         self._relative: Tensor | float = 1.0
         self._convexity: Tensor | float | None = 1.0
-        if self._ramp is not None:
-            ramp, softness = self._ramp
-            self._relative = ramp / self.value[0]
+        if piece.exponential:
+            total = total.exp()
+        elif piece.floor is not None and (softness := piece.softness) is not None:
+            ramp = ((total - piece.floor) / (2 * softness) + 0.5).clamp(0, 1)
+            total = torch.where(ramp < 1, piece.floor + softness * ramp * ramp, total) + TINY
             rounding = (ramp > 0) & (ramp < 1)
-            self._convexity = (self.value[0] / (2 * softness * ramp * ramp)).where(rounding, 0.0)
-        elif not self._piece.exponential:
-            self._relative, self._convexity = self.value[0].reciprocal(), None
+            self._relative = ramp / total
+            self._convexity = (total / (2 * softness * ramp * ramp)).where(rounding, 0.0)
+        else:
+            total = total + TINY
+            self._relative, self._convexity = total.reciprocal(), None
+        self.value = total.unsqueeze(0)
+
+    def add_gradient(self, weight: Tensor, gradient: Tensor) -> None:
+        weight = weight[0] * self._relative
+        for shifts, _, _, slope, _ in self._curves:
+            odd, even = shifts.summed(weight)
+            shifts.own(gradient).add_(odd).addcmul_(even, slope)
+
+    def add_jacobian(self, rate: Tensor, jacobian: Jacobian) -> None:
         partial = rate * self._relative
         for shifts, _, _, slope, _ in self._curves:
             shifts.add_jacobian(partial, slope, jacobian)
@@ -115,10 +116,7 @@ class _Morphed(Factors):
     def pull(self, weight: Tensor, vector: Tensor, pushed: Tensor, product: Tensor) -> None:
         if self._convexity is not None:
             weight = torch.addcmul(weight, self._weight * self._convexity, pushed)
-        weight = weight[0] * self._relative
-        for shifts, _, _, slope, _ in self._curves:
-            odd, even = shifts.summed(weight)
-            shifts.own(product).add_(odd).addcmul_(even, slope)
+        self.add_gradient(weight, product)
 
     def add_sweep(self, grid: Tensor, change: Tensor) -> None:
         for curve, weight in zip(self._curves, self._even_weights, strict=True):

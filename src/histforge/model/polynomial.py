@@ -5,6 +5,7 @@ The polynomial can pass through zero, so the factors are multiplied, never summe
 
 from __future__ import annotations
 
+from abc import abstractmethod
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,7 +15,7 @@ from torch import Tensor
 from torch.nn.functional import linear, pad
 
 from histforge.model.jacobian import Jacobian, contract
-from histforge.model.rates import TINY, Factors, Piece
+from histforge.model.rates import GRID, Factors, Piece
 
 # A factor of 0 means its limit from above. This is as good, and keeps the logarithm finite.
 LEAST_FACTOR = 1e-30
@@ -90,24 +91,34 @@ class Groups:
 class Polynomials(Piece):
     """One layer: the product of code 4 factors of a run of parameters.
 
+    A source is one slot in one group: cells that have the same factors.
+
     Attributes:
-        table: 1 and the `coefficients`, shape (member, parameter, 9, group × slot).
-        cell_source: For each cell its place in (group, slot), shape (1, cell).
+        cell_source: That of each cell, shape (1, cell).
     """
 
     start: int
     count: int
     groups: Groups
-    table: Tensor
     terms: Terms
     cell_source: Tensor
-
-    def at(self, theta: Tensor) -> Factors:
-        return _Product(self, theta)
 
     def own(self, by_parameter: Tensor, axis: int = 1) -> Tensor:
         """Return the view of a tensor that belongs to these parameters."""
         return by_parameter.narrow(axis, self.start, self.count)
+
+
+def factors_on_grid(table: Tensor) -> Tensor:
+    """Return the factors at every point of `GRID`, for a table of the shape (..., 9, source)."""
+    sides = (
+        [a for a in GRID if a <= -1],
+        [a for a in GRID if abs(a) < 1],
+        [a for a in GRID if a >= 1],
+    )
+    below, inside, above = (table.new_tensor(side).unsqueeze(1) for side in sides)
+    polynomial = pad(_powers(inside), (1, 0), value=1.0) @ table[..., :7, :]
+    exponents = table[..., 8:, :] * below, table[..., 7:8, :] * above
+    return torch.cat([exponents[0].exp(), polynomial, exponents[1].exp()], -2)
 
 
 def _powers(alpha: Tensor) -> Tensor:
@@ -115,31 +126,44 @@ def _powers(alpha: Tensor) -> Tensor:
     return alpha.expand(*alpha.shape[:-1], 6).cumprod(-1)
 
 
-class _Product(Factors):
+class Product(Factors):
+    """The chain rule for code 4, however its table is stored.
+
+    Attributes:
+        beyond: α where it is past ±1, and otherwise 0; None if it is nowhere.
+    """
+
     def __init__(self, piece: Polynomials, theta: Tensor) -> None:
         self._piece = piece
         self._alpha = piece.own(theta)
         alpha = self._alpha.T.contiguous().unsqueeze(2)
-        features = linear(_powers(alpha), piece.terms.by_power, piece.terms.constant)
-        # α where it is beyond ±1, and otherwise 0; None if it is nowhere.
-        self._beyond = None
+        terms = linear(_powers(alpha), piece.terms.by_power, piece.terms.constant)
+        self.beyond = None
         if (beyond := alpha.abs() >= 1).any():
-            features = piece.terms.above.where(alpha > 0, piece.terms.below).where(beyond, features)
-            self._beyond = (alpha * beyond).squeeze(2).T
-        by_order = (piece.count, theta.shape[0], 3, -1)
-        if piece.table.shape[0] == 1:
-            stacked = torch.bmm(features.view(piece.count, -1, 9), piece.table.squeeze(0))
-        else:
-            stacked = (features.view(by_order).transpose(0, 1) @ piece.table).transpose(0, 1)
-        # These have the shape (parameter, batch, group × slot).
-        factor, slope, self._curvature = stacked.view(by_order).unbind(2)
-        self._factor = factor + TINY
-        self._log_slope = slope / self._factor
-        self._by_member = self._log_slope.transpose(0, 1)
-        product = self._factor.prod(0)
-        if self._beyond is not None:
-            product = product * self._along(self._beyond).exp()
+            terms = piece.terms.above.where(alpha > 0, piece.terms.below).where(beyond, terms)
+            self.beyond = (alpha * beyond).squeeze(2).T
+        product, self._log_slope = self.evaluate(terms.view(piece.count, theta.shape[0], 3, 9))
+        if self.beyond is not None:
+            product = product * contract(self.beyond, self._log_slope.mT).exp()
         self.value = self._to_cells(product)
+
+    @abstractmethod
+    def evaluate(self, terms: Tensor) -> tuple[Tensor, Tensor]:
+        """Return Π f, (batch, source), and f′/f, (batch, source, parameter).
+
+        The `Terms` have the shape (parameter, batch, 3, 9).
+        """
+
+    @abstractmethod
+    def log_bend(self, weight: Tensor) -> Tensor:
+        """Return Σ weight · (ln f)″ over the sources, shape (batch, parameter)."""
+
+    @abstractmethod
+    def growth(self, weight: Tensor) -> Tensor:
+        """Return Σ weight · (f on the grid / f − 1), shape (batch, parameter, grid point)."""
+
+    def add_gradient(self, weight: Tensor, gradient: Tensor) -> None:
+        self._piece.own(gradient).add_(contract(self._from_cells(weight[0]), self._log_slope))
 
     def add_jacobian(self, rate: Tensor, jacobian: Jacobian) -> None:
         piece, groups, batch = self._piece, self._piece.groups, rate.shape[0]
@@ -147,7 +171,7 @@ class _Product(Factors):
         ragged = groups.padded.shape[0] > groups.place.shape[0]
         by_bin = by_bin.index_select(1, groups.padded) if ragged else by_bin
         by_group = by_bin.reshape(batch * groups.count, -1, by_bin.shape[2])
-        log_slope = self._log_slope.reshape(piece.count, by_group.shape[0], -1).permute(1, 2, 0)
+        log_slope = self._log_slope.reshape(by_group.shape[0], -1, piece.count)
         slopes = torch.bmm(by_group, log_slope).view(batch, -1, piece.count)
         piece.own(jacobian.shared, 2).add_(
             slopes.index_select(1, groups.place) if ragged else slopes
@@ -156,56 +180,26 @@ class _Product(Factors):
     def add_diagonal(self, weight: Tensor, diagonal: Tensor) -> None:
         self._weight = weight
         self._summed = self._from_cells(weight)
-        log_bend = self._curvature / self._factor
-        log_bend.addcmul_(self._log_slope, self._log_slope, value=-1)
-        bend = contract(self._summed, log_bend.permute(1, 2, 0))
-        if self._beyond is not None:
-            bend.masked_fill_(self._beyond != 0, 0.0)
+        bend = self.log_bend(self._summed)
+        if self.beyond is not None:
+            bend.masked_fill_(self.beyond != 0, 0.0)
         self._piece.own(diagonal).add_(bend)
 
     def push(self, vector: Tensor) -> Tensor:
-        return self._to_cells(self._along(self._piece.own(vector)))
+        return self._to_cells(contract(self._piece.own(vector), self._log_slope.mT))
 
     def pull(self, weight: Tensor, vector: Tensor, pushed: Tensor, product: Tensor) -> None:
-        summed = self._from_cells(torch.addcmul(weight, self._weight, pushed)[0])
-        self._piece.own(product).add_(contract(summed, self._by_member.mT))
+        self.add_gradient(torch.addcmul(weight, self._weight, pushed), product)
 
     def add_sweep(self, grid: Tensor, change: Tensor) -> None:
-        piece = self._piece
-        now = self._factor
-        if self._beyond is not None:
-            now = now * (self._log_slope * self._beyond.T.unsqueeze(-1)).exp()
-        without = (self._summed / now).transpose(0, 1)
+        slope = contract(self._summed, self._log_slope).unsqueeze(2)
+        tangent = slope * (grid - self._alpha.unsqueeze(2))
+        self._piece.own(change).add_(self.growth(self._summed) - tangent)
 
-        def summed(table: Tensor) -> Tensor:
-            """Sum a table (member, parameter, entry, group × slot) with each α's weights."""
-            if table.shape[0] == 1:
-                return torch.bmm(without.transpose(0, 1), table[0].mT).transpose(0, 1)
-            return (table * without.unsqueeze(2)).sum(3)
-
-        # The grid ascends and is symmetric, so as many points are beyond each end.
-        outer = int((grid >= 1).sum())
-        below, inside, above = grid.unsqueeze(1).split_with_sizes(
-            [outer, len(grid) - 2 * outer, outer]
-        )
-        table = piece.table
-        sides = [
-            summed((table[:, :, 8:] * below).exp()),
-            summed(table[:, :, :7]) @ pad(_powers(inside), (1, 0), value=1.0).T,
-            summed((table[:, :, 7:8] * above).exp()),
-        ]
-        slope = contract(self._summed, self._by_member.mT).unsqueeze(-1)
-        tangent = self._summed.sum(1)[:, None, None] + slope * (grid - self._alpha.unsqueeze(-1))
-        piece.own(change).add_(torch.cat(sides, 2) - tangent)
-
-    def _along(self, vector: Tensor) -> Tensor:
-        return contract(vector, self._by_member)
-
-    def _to_cells(self, by_group: Tensor) -> Tensor:
-        return by_group.gather(1, self._piece.cell_source.expand(by_group.shape[0], -1)).unsqueeze(
-            0
-        )
+    def _to_cells(self, by_source: Tensor) -> Tensor:
+        source = self._piece.cell_source.expand(by_source.shape[0], -1)
+        return by_source.gather(1, source).unsqueeze(0)
 
     def _from_cells(self, cells: Tensor) -> Tensor:
-        summed = cells.new_zeros(cells.shape[0], self._factor.shape[2])
+        summed = cells.new_zeros(cells.shape[0], self._log_slope.shape[1])
         return summed.scatter_add_(1, self._piece.cell_source.expand(cells.shape[0], -1), cells)

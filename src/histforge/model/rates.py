@@ -22,6 +22,9 @@ from histforge.model.jacobian import Jacobian
 # Added to factors that can be 0, so that dividing a product by one of them leaves the others.
 TINY = 1e-50
 MAX_TABLE_BYTES = 8 * 2**30
+_REACHES = (0.15, 0.35, 0.6, 0.9, 1.3, 1.8, 2.5, 3.5, 4.8)
+# The values of α to which a sweep moves each parameter.
+GRID = (*(-reach for reach in reversed(_REACHES)), *_REACHES)
 
 
 class Factors(ABC):
@@ -31,6 +34,10 @@ class Factors(ABC):
     """
 
     value: Tensor
+
+    @abstractmethod
+    def add_gradient(self, weight: Tensor, gradient: Tensor) -> None:
+        """Add Σ weight · ∂(ln x)/∂θ over all cells. The weight has the shape of `value`."""
 
     @abstractmethod
     def add_jacobian(self, rate: Tensor, jacobian: Jacobian) -> None:
@@ -46,7 +53,7 @@ class Factors(ABC):
 
     @abstractmethod
     def pull(self, weight: Tensor, vector: Tensor, pushed: Tensor, product: Tensor) -> None:
-        """Add Σ weight · ∂(ln x)/∂θ, and the rest of the kept Σ weight · ∇²x / x times a vector.
+        """Add the gradient, and the rest of the kept Σ weight · ∇²x / x times a vector.
 
         Here the weight has the shape of `pushed`, which is what `push` gave for the vector.
         """
@@ -55,7 +62,8 @@ class Factors(ABC):
     def add_sweep(self, grid: Tensor, change: Tensor) -> None:
         """Add the change in Σ weight · x / x₀ beyond first order when one parameter moves.
 
-        `change` has the shape (batch, parameter, grid point), for a move to that point.
+        `change` has the shape (batch, parameter, grid point), for a move to that point of
+        `GRID`.
         """
 
     def add_vertices(self, moments: Tensor) -> None:  # noqa: B027
@@ -118,6 +126,12 @@ class Cells:
             for layer in factors.value.unbind():
                 self.rate = self.rate * layer
         self.total = self._by_bin(self.rate)
+
+    def add_gradient(self, slope: Tensor, gradient: Tensor) -> None:
+        """Add Jᵀ slope, without forming J."""
+        weight = self._times_rate(slope)
+        for factors in self.factors:
+            factors.add_gradient(weight.expand_as(factors.value), gradient)
 
     def add_jacobian(self, jacobian: Jacobian) -> None:
         """Add the derivatives of the totals."""

@@ -25,8 +25,6 @@ from histforge.solver import Restarts
 if TYPE_CHECKING:
     from histforge.model.expansion import BinnedExpansion
 
-_REACHES = (0.15, 0.35, 0.6, 0.9, 1.3, 1.8, 2.5, 3.5, 4.8)
-GRID = (*(-reach for reach in reversed(_REACHES)), *_REACHES)
 # The share of its constraint's rise that a parameter must keep. The rest is a margin for the
 # products of different parameters, which the bound leaves out.
 _SAFE_SHARE = 0.25

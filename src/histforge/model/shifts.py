@@ -14,13 +14,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from histforge.model.jacobian import Jacobian, contract
-from histforge.model.rates import MAX_TABLE_BYTES, Tables, table_of_zeros
-from histforge.model.sparse import SparseMatrix
+from histforge.model.rates import Tables, table_of_zeros
+from histforge.model.sparse import SparseMatrix, is_sparse
 from histforge.spec import Curve
-
-# A table is sparse if it has so many entries, of which at most this share is not 0.
-_LEAST_ENTRIES = {"cpu": 2**15, "cuda": 2**22}
-_MOST_FILLED = 0.2
 
 
 class SampleShifts(NamedTuple):
@@ -151,8 +147,7 @@ def tabulate_shifts(
     start, count = int(columns.min()), int(columns.max() - columns.min()) + 1
     entries = 2 * count * math.prod(shape)
     filled = sum(2 * len(each.columns) * (each.cells.stop - each.cells.start) for each in samples)
-    too_full = filled > _MOST_FILLED * min(entries, MAX_TABLE_BYTES // 8)
-    if shape[0] > 1 or entries < _LEAST_ENTRIES[device.type] or too_full:
+    if not is_sparse(shape[0], entries, filled, device):
         table = table_of_zeros(*shape, 2, count)
         for member, cells, columns, halves in samples:
             table[member, cells].T[columns - start] = halves.swapaxes(0, 1)

@@ -12,6 +12,18 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from histforge.model.rates import MAX_TABLE_BYTES
+
+# A sparse table pays if a dense one has so many entries, of which at most this share is filled.
+_LEAST_ENTRIES = {"cpu": 2**15, "cuda": 2**22}
+_MOST_FILLED = 0.25
+
+
+def is_sparse(members: int, entries: int, filled: int, device: torch.device) -> bool:
+    """Return whether to keep a table sparse. One that differs between members never is."""
+    most = _MOST_FILLED * min(entries, MAX_TABLE_BYTES // 8)
+    return members == 1 and entries >= _LEAST_ENTRIES[device.type] and 0 < filled <= most
+
 
 @dataclass(frozen=True)
 class SparseMatrix:

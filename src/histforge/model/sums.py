@@ -50,13 +50,16 @@ class _Power(Factors):
     def __init__(self, piece: PowerOfSum, theta: Tensor) -> None:
         self._piece, self._inner = piece, Cells(piece.inner, theta)
         self._sum = self._inner.total + _LEAST_SUM
+        self._relative = piece.power / self._sum
         self.value = self._to_cells(self._sum**piece.power) + (1 - piece.used)
+
+    def add_gradient(self, weight: Tensor, gradient: Tensor) -> None:
+        self._inner.add_gradient(self._from_cells(weight[0]), gradient)
 
     def add_jacobian(self, rate: Tensor, jacobian: Jacobian) -> None:
         piece, (batch, bins, shared) = self._piece, jacobian.shared.shape
         inner = Jacobian.zeros(self._sum, shared, jacobian.local_bin[0, :0])
         self._inner.add_jacobian(inner)
-        self._relative = piece.power / self._sum
         active = piece.active[0]
         source = piece.source[:, active, None].expand(batch, -1, shared)
         weight = (rate * self._to_cells(self._relative)[0])[:, active, None]

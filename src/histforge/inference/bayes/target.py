@@ -56,7 +56,12 @@ class Target:
     def at(self, position: Tensor) -> State:
         """Evaluate at a batch of positions. The energy is infinite where the posterior is 0."""
         theta = self.parameters(position)
-        value, gradient = self.model.value_and_gradient(theta, self.data.expand(len(theta), -1))
+        parts = [
+            self.model.value_and_gradient(part, self.data.expand(len(part), -1))
+            # With no Jacobian, more points fit in the cache than in a fit.
+            for part in theta.tensor_split(math.ceil(len(theta) / (3 * self.model.chunk)))
+        ]
+        value, gradient = map(torch.cat, zip(*parts, strict=True))
         gradient = gradient.index_select(1, self.columns)
         if self._log_prior is not None:
             log_prior, slope = self._prior(self._log_prior, theta[:, self.model.poi_index])
