@@ -5,6 +5,16 @@ import numpy as np
 from tests.workspaces import histosys, modifier, normsys, sample, signal, workspace
 
 
+def fifty_channels():
+    rng, channels = np.random.default_rng(0), {}
+    for index in range(50):
+        events = rng.uniform(50, 200, 4)
+        stat = modifier(f"stat{index}", "shapesys", (0.1 * events).tolist())
+        samples = [signal((0.015 * events).tolist()), sample("background", events.tolist(), stat)]
+        channels[f"region{index}"] = (rng.poisson(events).tolist(), samples)
+    return workspace(channels)
+
+
 def large_workspace(channels, bins=100, samples=10, systematics=500, shapes=20):
     """Every sample has a staterror, 100 of the systematics as normsys, and `shapes` as histosys."""
     rng, built = np.random.default_rng(channels), {}

@@ -4,22 +4,12 @@ import json
 import math
 
 import nextstat
-import numpy as np
 
 import histforge as hf
-from tests.workspaces import modifier, sample, signal, two_bin, workspace
+from tests.workspaces import two_bin
 from validation.benchmarks import Comparison, timed
+from validation.benchmarks._synthetic import fifty_channels
 from validation.reference import DATA, read
-
-
-def fifty_channels():
-    rng, channels = np.random.default_rng(0), {}
-    for index in range(50):
-        events = rng.uniform(50, 200, 4)
-        stat = modifier(f"stat{index}", "shapesys", (0.1 * events).tolist())
-        samples = [signal((0.015 * events).tolist()), sample("background", events.tolist(), stat)]
-        channels[f"region{index}"] = (rng.poisson(events).tolist(), samples)
-    return workspace(channels)
 
 
 def compare(name, document, toys, peer_toys, target):

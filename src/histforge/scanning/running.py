@@ -22,7 +22,7 @@ from histforge.scanning.store import Store, fingerprint, fingerprint_of_job
 from histforge.workspace.patch_files import PatchFile
 
 # Below the first a batch is mostly overhead; past the second it gains nothing.
-_BATCH_SIZES = {"cpu": (8, 250), "cuda": (256, 5000)}
+_BATCH_SIZES = {"cpu": (8, 250), "cuda": (256, 20_000)}
 # A point's own tables hold about bins × parameters entries.
 _BATCH_ENTRIES = {"cpu": 2**23, "cuda": 2**26}
 _BATCHES_FOR_A_CLUSTER = 16
