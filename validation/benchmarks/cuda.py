@@ -55,7 +55,7 @@ def run():
     background, patchset = grid_files("1Lbb")
     four_top = hf.load(DATA / "pyhf/four-top/workspace.json")
     yield single("four-top", four_top)
-    yield scans("1Lbb: 10,000 yield-only signals", background, random_yields(10_000), 10, 30)
+    yield scans("1Lbb: 10,000 yield-only signals", background, random_yields(10_000), 5, 30)
     yield scans("1Lbb: its 125 patches", background, hf.load_signals(patchset))
     yield toys("four-top", four_top, 50_000, 400)
     yield toys("50 channels of 4 bins", hf.load(fifty_channels()), 100_000, 5000)

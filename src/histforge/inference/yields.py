@@ -198,7 +198,7 @@ def _differences(
     """Return central differences of the yields, shape (move, bin). A kink gives its sides' mean."""
     # One more move, of nothing, keeps the batch from being empty.
     numbers = np.arange(probe_of.max(initial=-1) + 2)
-    moves = (model.tensor(numbers[:, None] == probe_of) * step).split(max(model.chunk, 16))
+    moves = (model.tensor(numbers[:, None] == probe_of) * step).split(max(model.chunk, 4))
     pairs = [(_rates(model, point + part), _rates(model, point - part)) for part in moves]
     return {
         channel: {

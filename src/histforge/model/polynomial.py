@@ -142,17 +142,17 @@ class Product(Factors):
         if (beyond := alpha.abs() >= 1).any():
             terms = piece.terms.above.where(alpha > 0, piece.terms.below).where(beyond, terms)
             self.beyond = (alpha * beyond).squeeze(2).T
-        product, self._log_slope = self.evaluate(terms.view(piece.count, theta.shape[0], 3, 9))
-        if self.beyond is not None:
-            product = product * contract(self.beyond, self._log_slope.mT).exp()
-        self.value = self._to_cells(product)
+        self._product = self.evaluate(terms.view(piece.count, theta.shape[0], 3, 9))
+        self.value = self._to_cells(self._product)
 
     @abstractmethod
-    def evaluate(self, terms: Tensor) -> tuple[Tensor, Tensor]:
-        """Return Π f, (batch, source), and f′/f, (batch, source, parameter).
+    def evaluate(self, terms: Tensor) -> Tensor:
+        """Return Π f, (batch, source), from `Terms` of the shape (parameter, batch, 3, 9)."""
 
-        The `Terms` have the shape (parameter, batch, 3, 9).
-        """
+    @property
+    @abstractmethod
+    def log_slope(self) -> Tensor:
+        """f′/f, shape (batch, source, parameter)."""
 
     @abstractmethod
     def log_bend(self, weight: Tensor) -> Tensor:
@@ -163,7 +163,7 @@ class Product(Factors):
         """Return Σ weight · (f on the grid / f − 1), shape (batch, parameter, grid point)."""
 
     def add_gradient(self, weight: Tensor, gradient: Tensor) -> None:
-        self._piece.own(gradient).add_(contract(self._from_cells(weight[0]), self._log_slope))
+        self._piece.own(gradient).add_(contract(self._from_cells(weight[0]), self.log_slope))
 
     def add_jacobian(self, rate: Tensor, jacobian: Jacobian) -> None:
         piece, groups, batch = self._piece, self._piece.groups, rate.shape[0]
@@ -171,7 +171,7 @@ class Product(Factors):
         ragged = groups.padded.shape[0] > groups.place.shape[0]
         by_bin = by_bin.index_select(1, groups.padded) if ragged else by_bin
         by_group = by_bin.reshape(batch * groups.count, -1, by_bin.shape[2])
-        log_slope = self._log_slope.reshape(by_group.shape[0], -1, piece.count)
+        log_slope = self.log_slope.reshape(by_group.shape[0], -1, piece.count)
         slopes = torch.bmm(by_group, log_slope).view(batch, -1, piece.count)
         piece.own(jacobian.shared, 2).add_(
             slopes.index_select(1, groups.place) if ragged else slopes
@@ -186,13 +186,13 @@ class Product(Factors):
         self._piece.own(diagonal).add_(bend)
 
     def push(self, vector: Tensor) -> Tensor:
-        return self._to_cells(contract(self._piece.own(vector), self._log_slope.mT))
+        return self._to_cells(contract(self._piece.own(vector), self.log_slope.mT))
 
     def pull(self, weight: Tensor, vector: Tensor, pushed: Tensor, product: Tensor) -> None:
         self.add_gradient(torch.addcmul(weight, self._weight, pushed), product)
 
     def add_sweep(self, grid: Tensor, change: Tensor) -> None:
-        slope = contract(self._summed, self._log_slope).unsqueeze(2)
+        slope = contract(self._summed, self.log_slope).unsqueeze(2)
         tangent = slope * (grid - self._alpha.unsqueeze(2))
         self._piece.own(change).add_(self.growth(self._summed) - tangent)
 
@@ -201,5 +201,5 @@ class Product(Factors):
         return by_source.gather(1, source).unsqueeze(0)
 
     def _from_cells(self, cells: Tensor) -> Tensor:
-        summed = cells.new_zeros(cells.shape[0], self._log_slope.shape[1])
+        summed = cells.new_zeros(cells.shape[0], self._product.shape[1])
         return summed.scatter_add_(1, self._piece.cell_source.expand(cells.shape[0], -1), cells)

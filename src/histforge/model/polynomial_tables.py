@@ -67,7 +67,7 @@ class _DenseProduct(Product):
 
     _piece: _Dense
 
-    def evaluate(self, terms: Tensor) -> tuple[Tensor, Tensor]:
+    def evaluate(self, terms: Tensor) -> Tensor:
         table, (count, batch, _, _) = self._piece.table, terms.shape
         if table.shape[0] == 1:
             stacked = torch.bmm(terms.flatten(1, 2), table.squeeze(0)).view(count, batch, 3, -1)
@@ -76,7 +76,14 @@ class _DenseProduct(Product):
         factor, slope, self._curvature = stacked.unbind(2)
         self._factor = factor + TINY
         self._relative = slope / self._factor
-        return self._factor.prod(0), self._relative.permute(1, 2, 0)
+        self._log_slope, product = self._relative.permute(1, 2, 0), self._factor.prod(0)
+        if self.beyond is None:
+            return product
+        return product * contract(self.beyond, self._log_slope.mT).exp()
+
+    @property
+    def log_slope(self) -> Tensor:
+        return self._log_slope
 
     def log_bend(self, weight: Tensor) -> Tensor:
         bend = (self._curvature / self._factor).addcmul_(self._relative, self._relative, value=-1)
@@ -119,7 +126,7 @@ class _SparseProduct(Product):
 
     _piece: _Sparse
 
-    def evaluate(self, terms: Tensor) -> tuple[Tensor, Tensor]:
+    def evaluate(self, terms: Tensor) -> Tensor:
         piece, batch = self._piece, terms.shape[1]
         self._terms = terms.permute(2, 1, 0, 3)
         factor, slope = piece.table.times(self._terms[:2].reshape(2 * batch, -1)).chunk(2)
@@ -127,14 +134,19 @@ class _SparseProduct(Product):
         self._relative = slope / self._factor
         self._source = piece.source.expand(batch, -1)
         self._parameter = piece.parameter.expand(batch, -1)
+        self._whole = self._factor
+        if self.beyond is not None:
+            exponent = self._relative * self.beyond.gather(1, self._parameter)
+            self._whole = self._factor * exponent.exp()
         product = terms.new_ones(batch, piece.sources)
-        log_slope = terms.new_zeros(batch, piece.sources * piece.count)
-        return (
-            product.scatter_reduce(1, self._source, self._factor, "prod"),
-            log_slope.scatter_(1, piece.place.expand(batch, -1), self._relative).view(
-                batch, piece.sources, -1
-            ),
-        )
+        return product.scatter_reduce(1, self._source, self._whole, "prod")
+
+    @cached_property
+    def log_slope(self) -> Tensor:
+        piece, batch = self._piece, self._relative.shape[0]
+        spread = self._relative.new_zeros(batch, piece.sources * piece.count)
+        spread.scatter_(1, piece.place.expand(batch, -1), self._relative)
+        return spread.view(batch, piece.sources, -1)
 
     def log_bend(self, weight: Tensor) -> Tensor:
         bend = self._piece.table.times(self._terms[2].flatten(1)).div_(self._factor)
@@ -142,10 +154,8 @@ class _SparseProduct(Product):
         return self._by_parameter(bend.mul_(weight.gather(1, self._source)))
 
     def growth(self, weight: Tensor) -> Tensor:
-        now, weight = self._factor, weight.gather(1, self._source)
-        if self.beyond is not None:
-            now = now * (self._relative * self.beyond.gather(1, self._parameter)).exp()
-        moved = self._piece.on_grid.times(weight / now).view(len(now), self._piece.count, -1)
+        weight = weight.gather(1, self._source)
+        moved = self._piece.on_grid.times(weight / self._whole).unflatten(1, (-1, len(GRID)))
         return moved - self._by_parameter(weight).unsqueeze(2)
 
     def _by_parameter(self, entries: Tensor) -> Tensor:
