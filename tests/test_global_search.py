@@ -4,9 +4,11 @@ import math
 
 import numpy as np
 import pytest
+import torch
 from scipy.special import xlogy
 
 import histforge as hf
+from histforge.solver import search
 from tests.workspaces import counting, histosys, modifier, normsys, sample, signal, workspace
 
 
@@ -111,11 +113,36 @@ def test_limits_are_crossings_of_the_global_cls(seed):
         assert hf.cls(model, mu).expected[index] == pytest.approx(0.05, 1e-3)
 
 
-def test_a_huge_signal_that_a_free_factor_can_cancel_is_no_worse_than_a_large_one():
+@pytest.mark.parametrize("on_signal", [[], [normsys("c", 1.3, 0.7)]])
+@pytest.mark.parametrize("mu", [5e3, 5e4, 1e6])
+def test_a_huge_signal_that_a_free_factor_can_cancel_is_no_worse_than_a_large_one(mu, on_signal):
     # Near α = 1.9 the sample is the signal's shape with a minus sign, so the NLL levels out.
     nominal = [4.5, 29.7]
     free = sample("b", nominal, modifier("k", "normfactor"), histosys("a", nominal, [1.8, 14.2]))
-    samples = [signal([5.9, 0.11]), free, sample("other", [0.85, 40], normsys("n", 1.24, 0.19))]
+    other = sample("other", [0.85, 40], normsys("n", 1.24, 0.19), histosys("d", [0, 0], [0, 0]))
+    samples = [signal([5.9, 0.11], *on_signal), free, other]
     model = hf.load(workspace({"SR": ([14, 32], samples)})).compile()
-    large, huge = (hf.cls(model, mu).half_deviance["tested"] for mu in (300, 5000))
-    assert large < 5 and huge == pytest.approx(large, abs=0.01)
+    large, huge = hf.cls(model, 300), hf.cls(model, mu)
+    assert large.observed > 0.05
+    assert huge.half_deviance == pytest.approx(large.half_deviance, abs=0.01)
+
+
+class LongSlope(hf.Model):
+    """A minimum at x = 2, and a lower one at −10⁶⁰, to which each Newton step only doubles x."""
+
+    def nll(self, theta, data=None):
+        x = theta[:, 0]
+        slope = (1e-60 * x) ** 2 / 2 - torch.nn.functional.softplus(-x).log1p()
+        return slope - 3 * (-((x - 2) ** 2)).exp()
+
+    def expected_data(self, theta):
+        return theta
+
+
+def test_a_slow_restart_that_falls_below_the_minimum_is_never_ignored(monkeypatch):
+    model = LongSlope([hf.Parameter("x", 2.0)], [0.0])
+    assert hf.fit(model, global_search=False).values["x"] == pytest.approx(2, abs=0.05)
+    assert hf.fit(model).values["x"] == pytest.approx(-1e60, rel=1e-3)
+    monkeypatch.setattr(search, "_PATIENCE", 160)
+    with pytest.raises(hf.FitError, match="did not converge"):
+        hf.fit(model)

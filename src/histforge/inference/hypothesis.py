@@ -22,6 +22,9 @@ _DISORDER = 1e-7
 # A rise in the NLL, of ten standard deviations, past which a fit may have lost its way.
 _FAR_OUT = 50.0
 _APPROACH_STEPS = 6
+_LARGE_FACTOR = 10.0
+# What a fit that failed is taken to have risen by.
+_FAILED_RISE = 1e5
 
 
 def check_choice(value: str, choices: Any, what: str) -> None:
@@ -182,11 +185,13 @@ class Hypothesis:
 
         A nuisance parameter that hides the signal sits in a valley too narrow to find from afar.
         """
-        fitter, rise = self.fitter, minimum.value - background
+        fitter = self.fitter
+        rise = minimum.value.nan_to_num(_FAILED_RISE, math.inf) - background
         if not fitter.global_search or fitter.model.unimodal or not (rise > _FAR_OUT).any():
             return
         rows = ((rise > _FAR_OUT) & rise.isfinite()).nonzero()[:, 0]
         path = fits.rows(rows)
+        previous = path.start
         for step in range(_APPROACH_STEPS, -1, -1):
             mu = (self.mu or 0.0) * rise[rows] ** (-step / _APPROACH_STEPS)
             path = path.fixing(self.column, mu)
@@ -194,7 +199,11 @@ class Hypothesis:
                 found = fitter.run(path)
             else:
                 found = minimise(fitter.problem(path), path.start, tolerance=1e-2)
-            path = path._replace(start=found.point)
+            # A factor that has grown with μ, to cancel the signal, must go on growing.
+            ratio = rise[rows].unsqueeze(1) ** (min(step, 1) / _APPROACH_STEPS)
+            grown = found.point.abs() > (previous.abs() * ratio.sqrt()).clamp(min=_LARGE_FACTOR)
+            previous = found.point
+            path = path._replace(start=(previous * ratio).where(grown, previous))
         fitter.restart(fits, minimum, rows, path.start)
 
     def _reconcile(self) -> None:

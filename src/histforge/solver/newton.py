@@ -87,6 +87,7 @@ def minimise(
     rows: Tensor | None = None,
     tolerance: float = TOLERANCE,
     give_up: Callable[[int, Tensor, Trial], Tensor] | None = None,
+    iterations: int = MAX_ITERATIONS,
 ) -> Minimum:
     """Return the local minimum that each start leads to.
 
@@ -115,7 +116,7 @@ def minimise(
     penalty = first_penalty(problem, rows, point) if problem.inequalities and size else None
     calm, hint = zeros, zeros[:, :0]
 
-    for iteration in range(MAX_ITERATIONS if size else 0):
+    for iteration in range(iterations if size else 0):
         trial, update = _try(
             problem, rows, point, penalty, hint, line.damping, iteration, tolerance
         )
@@ -249,7 +250,7 @@ def _try_chunk(
     effort = 4 + iteration // 2 if tolerance <= TOLERANCE else 1 + iteration // 3
     effort = 0 if expansion.direct and iteration < 8 else effort
     # Small values are wanted to many digits. Members that crawl along a flat valley get leeway.
-    tolerance = max(tolerance, 1e-9 * 1.1**iteration)
+    tolerance = max(tolerance, 1e-9 * 1.1 ** min(iteration, MAX_ITERATIONS))
     size = merit.abs()
     negligible = torch.add(size.clamp(1e-7, 1) * tolerance, size, alpha=1e-14)
     if damped := bool(damping.any()):

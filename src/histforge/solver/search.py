@@ -7,7 +7,7 @@ import math
 import torch
 from torch import Tensor
 
-from histforge.solver.newton import Minimum, Trial, minimise
+from histforge.solver.newton import MAX_ITERATIONS, Minimum, Trial, minimise
 from histforge.solver.problem import Penalty, Problem, Restarts
 
 MAX_ROUNDS = 8
@@ -17,6 +17,10 @@ _ROUGH_ERROR = 2e-5
 _DISTINCT = 0.1
 _NEAR = 0.15
 _HOPELESS = 2.0
+# A restart that is this far below the known minimum has refuted it, and gets longer to converge.
+_CLEARLY, _PATIENCE = 1e-3, 6 * MAX_ITERATIONS
+# A stiffness with which a point that violates an inequality refutes nothing.
+_WALL = 1e12
 
 
 def search_globally(problem: Problem, best: Minimum) -> Minimum:
@@ -31,26 +35,51 @@ def search_globally(problem: Problem, best: Minimum) -> Minimum:
 
 
 def try_restarts(problem: Problem, best: Minimum, restarts: Restarts) -> Tensor:
-    """Put into `best` what restarts find below it, and return the rows that improved."""
+    """Put into `best` what restarts find below it, and return the rows that improved.
+
+    A row fails if a restart gets below it and then never converges.
+    """
     owner = restarts.owner
     known, known_value = best.point[owner], best.value[owner].nan_to_num(math.inf, math.inf)
     scale = 1 / (1 + known.abs())
     near = (0.3 * ((restarts.point - known).abs() * scale).amax(1)).clamp(max=_NEAR)
+    late = torch.zeros_like(owner, dtype=torch.bool)
 
     def give_up(iteration: int, places: Tensor, trial: Trial) -> Tensor:
         """Drop restarts that are heading home, or that stay far above it."""
         distance = ((trial.target - known[places]).abs() * scale[places]).amax(1)
-        excess = trial.merit[:, 0] - known_value[places]
+        merit = trial.merit[:, 0]
+        excess = merit - known_value[places]
         # A saddle has its true minima close by.
         gains = (excess + trial.slope[:, 0] / 2 < -_ROUGH_ERROR) & (distance > _NEAR / 5)
-        home = (distance < near[places]) & (excess > -1e-3) & ~gains
+        home = (distance < near[places]) & (excess > -_CLEARLY) & ~gains
         hopeless = (excess - 2 * trial.decrement[:, 0] > _HOPELESS) & (iteration > 0)
-        return (home | hopeless).unsqueeze(1) & (trial.merit < 1e90)
+        dropped = (home | hopeless) & (merit < 1e90)
+        if iteration >= MAX_ITERATIONS:
+            late[places] = True
+            dropped |= ~((excess < -_CLEARLY) & excess.isfinite())
+        return dropped.unsqueeze(1)
 
-    found = minimise(problem, restarts.point, owner, _ROUGH_TOLERANCE, give_up)
+    found = minimise(problem, restarts.point, owner, _ROUGH_TOLERANCE, give_up, _PATIENCE)
+    improved = _adopt(problem, best, owner, found)
+    if not (late := late & found.value.isnan()).any():
+        return improved
+    for index in late.nonzero():
+        row = owner[index]
+        unset = found.multiplier.new_zeros(1, problem.inequalities)
+        wall = Penalty(unset, unset + _WALL, unset) if problem.inequalities else None
+        there = problem.expand(row, found.point[index], wall, None)
+        inside = there.outside is None or not there.outside.any()
+        if inside and -math.inf < there.value - best.value[row] < -_CLEARLY:
+            best[row] = found[index]
+    return improved[~best.value[improved].isnan()]
+
+
+def _adopt(problem: Problem, best: Minimum, owner: Tensor, found: Minimum) -> Tensor:
+    """Polish each row's lowest new minimum, keep it if it wins, and return those rows."""
+    known, known_value = best.point[owner], best.value[owner].nan_to_num(math.inf, math.inf)
     value = found.value.nan_to_num(math.inf, math.inf)
-    distance, parameter = ((found.point - known).abs() * scale).max(1)
-    margin = 1e-3 + 1e-9 * value.abs()
+    distance, parameter = ((found.point - known).abs() / (1 + known.abs())).max(1)
     lower = value < known_value - _ROUGH_ERROR - 1e-9 * value.abs()
     elsewhere = ((distance > _DISTINCT) | lower) & value.isfinite()
     if not elsewhere.any():
@@ -65,8 +94,13 @@ def try_restarts(problem: Problem, best: Minimum, restarts: Restarts) -> Tensor:
     noted = noted[best.rival[owner[noted]] < 0]
     best.rival[owner[noted]] = parameter[noted]
 
-    winner = winner[value[winner] < known_value[winner] + margin[winner]]
+    margin = _CLEARLY + 1e-9 * value.abs()
+    winner = winner[value[winner] < (known_value + margin)[winner]]
     polished = minimise(problem, found.point[winner], owner[winner])
+    # Along a valley with no end the polish fails. The rough minimum still beats the known one.
+    beaten = (value < known_value - margin) & known_value.isfinite()
+    if len(rough := (polished.value.isnan() & beaten[winner]).nonzero()[:, 0]):
+        polished[rough] = found[winner[rough]]
     lower = polished.value < known_value[winner] - 1e-9
     polished.rival[:] = best.rival[owner[winner]]
     best[owner[winner[lower]]] = polished[lower]
