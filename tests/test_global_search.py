@@ -9,7 +9,16 @@ from scipy.special import xlogy
 
 import histforge as hf
 from histforge.solver import search
-from tests.workspaces import counting, histosys, modifier, normsys, sample, signal, workspace
+from tests.workspaces import (
+    counting,
+    histosys,
+    modifier,
+    normsys,
+    random_workspace,
+    sample,
+    signal,
+    workspace,
+)
 
 
 def deviance(count, rate):
@@ -125,6 +134,14 @@ def test_a_huge_signal_that_a_free_factor_can_cancel_is_no_worse_than_a_large_on
     large, huge = hf.cls(model, 300), hf.cls(model, mu)
     assert large.observed > 0.05
     assert huge.half_deviance == pytest.approx(large.half_deviance, abs=0.01)
+
+
+def test_a_fit_along_a_valley_with_no_end_stops_on_its_floor():
+    model = hf.load(random_workspace(775, harsh=True, signal_staterror=True)).compile()
+    fit = hf.fit(model, fixed={"mu": 0})
+    assert fit.values["norm0"] > 1e4
+    there = model.half_deviance(model.vector(fit.values), model.observed[0])
+    assert float(there) == pytest.approx(fit.half_deviance, abs=1e-3)
 
 
 class LongSlope(hf.Model):

@@ -30,7 +30,7 @@ def tabulate_polynomials(
         table[member, parameter, :, source] = rows
         return _Dense(table=torch.as_tensor(table, device=device), **fields)
 
-    def by_parameter(values: NDArray[np.float64]) -> tuple[Any, ...]:
+    def by_parameter(values: NDArray[np.float64]) -> tuple[Any, Any, Any]:
         """Return the entry, the place in (parameter, column) and the value of each number."""
         places = parameter[:, None] * values.shape[1] + np.arange(values.shape[1])
         return np.arange(len(rows)).repeat(values.shape[1]), places.ravel(), values.ravel()

@@ -46,8 +46,12 @@ class SparseMatrix:
         """Make the matrix from entries at distinct places, in any order."""
         order = np.argsort(rows * shape[1] + columns)
         starts = np.cumsum(np.bincount(rows + 1, minlength=shape[0] + 1))
-        parts = starts.astype(np.int32), columns[order].astype(np.int32), values[order]
-        return cls(*(torch.as_tensor(part, device=device) for part in parts), shape[1])  # type: ignore[call-arg]
+        return cls(
+            starts=torch.as_tensor(starts, dtype=torch.int32, device=device),
+            columns=torch.as_tensor(columns[order], dtype=torch.int32, device=device),
+            values=torch.as_tensor(values[order], device=device),
+            width=shape[1],
+        )
 
     def __getstate__(self) -> dict[str, Any]:
         return {field.name: getattr(self, field.name) for field in fields(self)}

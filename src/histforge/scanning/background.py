@@ -121,7 +121,7 @@ class Background:
         The signal's relative uncertainties are held constant.
         """
         point = self._point(signal)
-        if not has_template(self, point):
+        if not has_template(point, self):
             cause = "a gradient needs a signal that is given as yields, on a full likelihood"
             raise InputError.of(cause, "For a patch or a simplified one, take finite differences")
         checked = self.host.check(point)
@@ -183,13 +183,13 @@ class Background:
 
     def _model(self, signal: Any, testable: bool = True) -> Model:
         point = self._point(signal)
-        if not has_template(self, point):
+        if not has_template(point, self):
             return self.compile(point)
         checked = self.host.check(point, testable)
         return template_for(self, [checked]).model([checked])
 
 
-def has_template(background: Background, point: Point) -> TypeGuard[Yields]:
+def has_template(point: Point, background: Background) -> TypeGuard[Yields]:
     """Return whether a signal can go into a `Template`, and so needs no Spec of its own."""
     # A simplified likelihood has no per-bin factors, and next to nothing to lower.
     return isinstance(point, Yields) and type(background._whole) is Spec

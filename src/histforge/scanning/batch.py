@@ -73,7 +73,7 @@ def compute_rows(background: Background, settings: Settings, points: Sequence[Po
 
 def _sorted_out(background: Background, point: Point) -> tuple[object, Checked | Spec]:
     """Return what points must share to be fitted together, and what to compile of this one."""
-    if has_template(background, point):
+    if has_template(point, background):
         checked = background.host.check(point)
         return Kind.of(checked), checked
     spec = background.spec(point)

@@ -14,17 +14,13 @@ from typing import NamedTuple, Self
 import torch
 from torch import Tensor
 
-from histforge.solver.penalty import Update, first_penalty, next_penalty
-from histforge.solver.problem import Penalty, Problem, dot
-from histforge.solver.step import newton_step
+from histforge.solver.penalty import Update, first_penalty
+from histforge.solver.problem import Penalty, Problem
+from histforge.solver.trial import KINK, MAX_ITERATIONS, OUTSIDE, TOLERANCE, Past, Trial, try_points
 
-MAX_ITERATIONS = 150
-# The last step is taken unseen, which leaves an error in the value far below this decrement.
-TOLERANCE = 1e-7
-# A parameter on a kink sits this far from 0, and its sign says which side's derivative applies.
-_KINK = 1e-30
-# Scales the value outside the domain, so that every point inside is better.
-_OUTSIDE = 1e100
+_MOST_DETOURS = 3
+# A last step that stretches further may leave the floor of a flat valley, and is not taken.
+_SAFE_STRETCH = 0.02
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -52,19 +48,6 @@ class Minimum:
             getattr(self, name)[index] = getattr(other, name)
         if other.multiplier.shape[1] == self.multiplier.shape[1]:
             self.multiplier[index] = other.multiplier
-
-
-class Trial(NamedTuple):
-    """What an expansion says at a trial point. Scalars have the shape (batch, 1)."""
-
-    merit: Tensor
-    slope: Tensor
-    decrement: Tensor
-    converged: Tensor
-    target: Tensor
-    gradient: Tensor
-    hint: Tensor
-    damping: Tensor
 
 
 class _Line(NamedTuple):
@@ -102,7 +85,7 @@ def minimise(
     places = torch.arange(size, device=start.device)
     rows = places if rows is None else rows
     if problem.kinks is not None:
-        start = torch.where(problem.kinks & (start == 0), _KINK, start)
+        start = torch.where(problem.kinks & (start == 0), KINK, start)
     point = start.clamp(problem.low[rows], problem.high[rows])
     result = Minimum(
         point=point.clone(),
@@ -117,9 +100,8 @@ def minimise(
     calm, hint = zeros, zeros[:, :0]
 
     for iteration in range(iterations if size else 0):
-        trial, update = _try(
-            problem, rows, point, penalty, hint, line.damping, iteration, tolerance
-        )
+        past = Past(hint, line.damping, line.merit)
+        trial, update = try_points(problem, rows, point, penalty, past, iteration, tolerance)
         rounding = torch.add(line.slope * line.share * 1e-4 + 1e-9, line.merit.abs(), alpha=1e-13)
         better = trial.merit < line.merit + rounding
         done = better & trial.converged
@@ -132,10 +114,10 @@ def minimise(
             penalty, line, done = _update_penalty(penalty, update, line, better, done)
         if problem.kinks is not None:
             # The next trial looks at the other side, and both sides must agree to stop.
-            on_kink = problem.kinks & (point.abs() <= _KINK) & (tried.abs() <= _KINK)
+            on_kink = problem.kinks & (point.abs() <= KINK) & (tried.abs() <= KINK)
             point = torch.where(on_kink, -tried, point).clamp(problem.low[rows], problem.high[rows])
             calm = (calm + 1) * done
-            done = done & ((calm > 1) | ~(problem.kinks & (point.abs() <= _KINK)).any(-1, True))
+            done = done & ((calm > 1) | ~(problem.kinks & (point.abs() <= KINK)).any(-1, True))
 
         ended = done | (line.share < 1e-20)
         if give_up is not None:
@@ -144,10 +126,11 @@ def minimise(
             continue
         ended = ended[:, 0]
         index = ended.nonzero()[:, 0]
-        value = torch.where(trial.merit < _OUTSIDE, trial.merit + trial.slope / 2, math.inf)
+        value = torch.where(trial.merit < OUTSIDE, trial.merit + trial.slope / 2, math.inf)
         where = places[index]
         result.value[where] = torch.where(done, value, math.nan)[index, 0]
-        result.point[where] = torch.where(done, trial.target, line.anchor)[index]
+        stepped = done & (trial.stretch < _SAFE_STRETCH)
+        result.point[where] = torch.where(stepped, trial.target, line.anchor)[index]
         result.gradient[where] = trial.gradient[index]
         if penalty is not None:
             result.multiplier[where] = penalty.multiplier[index]
@@ -171,8 +154,10 @@ def _advance(line: _Line, trial: Trial, point: Tensor, better: Tensor) -> tuple[
     if better.all():
         return fresh, trial.target
     # In a narrow curved valley a good step lands on the wall, and the next one comes back down.
-    promising = (trial.merit + 0.6 * trial.slope < line.merit) | (trial.merit >= _OUTSIDE)
-    trusted = promising & trial.merit.isfinite() & (line.detour < 2) & (line.share > 0.05)
+    promising = (trial.merit + 0.6 * trial.slope < line.merit) | (trial.merit >= OUTSIDE)
+    trusted = (
+        promising & trial.merit.isfinite() & (line.detour < _MOST_DETOURS) & (line.share > 0.05)
+    )
     # The minimum of a parabola through what is known of the line, within safe limits.
     fall = -line.slope * line.share
     shrink = (fall / (2 * (trial.merit - line.merit + fall))).nan_to_num(0).clamp(0.1, 0.5)
@@ -196,79 +181,8 @@ def _update_penalty(
         penalty = Penalty(*(torch.where(due, update[i], penalty[i]) for i in range(3)))
         hopeless = (penalty.stiffness * penalty.scale.square() > 1e24).any(-1, keepdim=True)
         # The function has changed, so the next trial is taken as it comes, if inside the domain.
-        ceiling = torch.full_like(line.merit, _OUTSIDE / 10).where(line.merit < _OUTSIDE, math.inf)
+        ceiling = torch.full_like(line.merit, OUTSIDE / 10).where(line.merit < OUTSIDE, math.inf)
         line = line._replace(
             merit=torch.where(due, ceiling, line.merit), share=line.share * ~hopeless
         )
     return penalty, line, done & ~update.needed
-
-
-def _try(
-    problem: Problem,
-    rows: Tensor,
-    point: Tensor,
-    penalty: Penalty | None,
-    hint: Tensor,
-    damping: Tensor,
-    iteration: int,
-    tolerance: float,
-) -> tuple[Trial, Update | None]:
-    if len(rows) <= problem.chunk:
-        return _try_chunk(problem, rows, point, penalty, hint, damping, iteration, tolerance)
-    trials, updates = [], []
-    length = math.ceil(len(rows) / math.ceil(len(rows) / problem.chunk))
-    for start in range(0, len(rows), length):
-        part = slice(start, start + length)
-        own = penalty and Penalty(*(field[part] for field in penalty))
-        trial, update = _try_chunk(
-            problem, rows[part], point[part], own, hint[part], damping[part], iteration, tolerance
-        )
-        trials.append(trial)
-        if own is not None:
-            never = torch.zeros_like(trial.converged)
-            updates.append(update or Update(*own, never, never))
-    joined = Update(*map(torch.cat, zip(*updates, strict=True))) if updates else None
-    return Trial(*map(torch.cat, zip(*trials, strict=True))), joined
-
-
-def _try_chunk(
-    problem: Problem,
-    rows: Tensor,
-    point: Tensor,
-    penalty: Penalty | None,
-    hint: Tensor,
-    damping: Tensor,
-    iteration: int,
-    tolerance: float,
-) -> tuple[Trial, Update | None]:
-    low, high = problem.low.index_select(0, rows), problem.high.index_select(0, rows)
-    if problem.kinks is not None:
-        low = torch.where(problem.kinks & (point > 0), low.clamp(min=_KINK), low)
-        high = torch.where(problem.kinks & (point < 0), high.clamp(max=-_KINK), high)
-    expansion = problem.expand(rows, point, penalty, hint)
-    merit = expansion.value.unsqueeze(1)
-    effort = 4 + iteration // 2 if tolerance <= TOLERANCE else 1 + iteration // 3
-    effort = 0 if expansion.direct and iteration < 8 else effort
-    # Small values are wanted to many digits. Members that crawl along a flat valley get leeway.
-    tolerance = max(tolerance, 1e-9 * 1.1 ** min(iteration, MAX_ITERATIONS))
-    size = merit.abs()
-    negligible = torch.add(size.clamp(1e-7, 1) * tolerance, size, alpha=1e-14)
-    if damped := bool(damping.any()):
-        expansion.damp(damping)
-    target, decrement, step = newton_step(expansion, point, low, high, 1e-3 * negligible, effort)
-    hint, stiffening = expansion.hint(step), expansion.stretch(step).clamp(0.1, 1e3)
-    if damped:
-        decrement, stiffening = decrement * (1 + damping), stiffening * (1 + damping)
-    damping = (stiffening - 1).clamp(0, 1e12)
-    slope = dot(expansion.gradient, target - point)
-    update = None if penalty is None else next_penalty(expansion, penalty, decrement, tolerance)
-    # The first step is a rough one, and so must be smaller to be the last.
-    converged = decrement <= (negligible if iteration else 1e-3 * negligible)
-    if expansion.outside is not None:
-        scale = torch.full_like(merit, _OUTSIDE).where(expansion.outside.unsqueeze(1), 1.0)
-        merit, slope = merit * scale, slope * scale
-    # A step that is not a number spoils the trial as a value that is not one does.
-    merit = torch.add(merit, slope, alpha=0).nan_to_num(math.inf, math.inf, math.inf)
-    return Trial(
-        merit, slope, decrement, converged, target, expansion.gradient, hint, damping
-    ), update

@@ -7,8 +7,9 @@ import math
 import torch
 from torch import Tensor
 
-from histforge.solver.newton import MAX_ITERATIONS, Minimum, Trial, minimise
+from histforge.solver.newton import Minimum, minimise
 from histforge.solver.problem import Penalty, Problem, Restarts
+from histforge.solver.trial import MAX_ITERATIONS, Trial
 
 MAX_ROUNDS = 8
 # Restarts only have to show which basin they are in, and roughly how deep it is.
