@@ -61,10 +61,12 @@ def test_ranking_of_linear_shifts(linear, method):
     assert result["alpha"].prefit == pytest.approx((6 / SIGNAL, -6 / SIGNAL))
 
 
-@pytest.mark.parametrize(("seed", "harsh"), [(4, False), (9, True)])
-def test_ranking_is_the_single_refits(seed, harsh):
-    model = hf.load(random_workspace(seed, harsh=harsh)).compile()
-    free = {"mu": (None, None)}
+@pytest.mark.parametrize(("seed", "harsh"), [(4, False), (5, False), (9, True)])
+@pytest.mark.parametrize("free", [{"mu": (None, None)}, {"mu": (0, None)}])
+@pytest.mark.parametrize("chunk", [1, 1000])  # Only refits that fill many chunks use gradients.
+def test_ranking_is_the_single_refits(seed, harsh, free, chunk, device):
+    model = hf.load(random_workspace(seed, harsh=harsh)).compile(device=device)
+    model.chunk = chunk
     result, fit = hf.ranking(model, prefit=True, bounds=free), hf.fit(model, bounds=free)
     for impact in result.impacts[:3]:
         assert impact.fit.uncertainty == pytest.approx(fit.uncertainties[impact.name], rel=1e-4)

@@ -13,6 +13,7 @@ from histforge.inference.best_fit import BestFit, Bounds
 from histforge.inference.hypothesis import check_choice
 from histforge.inference.interval_ends import interval_ends
 from histforge.inference.pulls import Pull, pulls_at
+from histforge.inference.refits import refit
 from histforge.inference.selection import Names, mask_of, measured_column
 from histforge.model import Model
 from histforge.result import Result, Table, plain, second_minimum_note
@@ -172,7 +173,7 @@ def _shifts(best: BestFit, target: int, columns: Tensor, held: Tensor, method: s
         return shifts
     owners = columns.unsqueeze(1).expand_as(held)
     fits = best.predicted(owners[wanted].unsqueeze(1), held[wanted].unsqueeze(1))
-    minimum = best.fitter.run(fits, search=False)
+    minimum = refit(best, owners[wanted], fits)
     doubtful = (minimum.value > best.value + _SAFE_RISE) | bool(best.fitter.second_minimum())
     if len(rows := doubtful.nonzero()[:, 0]):
         minimum[rows] = best.fitter.search(fits.rows(rows), minimum[rows])
