@@ -122,3 +122,19 @@ def test_commands_take_patches_beside_the_flags_of_pyhf(command, save):
 @pytest.mark.parametrize("shell", ["bash", "zsh", "fish"])
 def test_completions(command, shell):
     assert f"_HISTFORGE_COMPLETE={shell}_complete" in command("completions", shell).stdout
+
+
+def test_a_measurement_that_lacks_the_other_sides_settings_does_not_stop_the_others():
+    lumi = {"name": "lumi", "auxdata": [1.0], "sigmas": [0.05], "bounds": [[0, 2]], "inits": [1]}
+    left = w.counting([9], [50], [52], w.modifier("lumi", "lumi"), settings=[lumi])
+    right = hf.rename(w.counting([3], [9], [8]), channels={"SR": "B"}, measurements={"main": "b"})
+    theirs = pyhf.Workspace.combine(pyhf.Workspace(left), pyhf.Workspace(right.to_dict()))
+    model = theirs.model(measurement_name="main")
+    wanted = pyhf.infer.hypotest(1.0, theirs.data(model), model)
+    for both in (hf.combine(left, right), hf.load(theirs).patch([])):
+        assert hf.cls(both.compile()).observed == pytest.approx(wanted, rel=1e-3)
+        for use in (both.validate, lambda both=both: both.compile("b")):
+            with pytest.raises(hf.InputError, match=r"(?s)/measurements/1/.*lumi modifier has no"):
+                use()
+    with pytest.raises(hf.InputError, match="lumi modifier has no"):
+        hf.prune(theirs, measurements="main")

@@ -46,7 +46,7 @@ class PyhfReading(Reading):
         read = [self._read_channel(index) for index in range(len(document["channels"]))]
         self._families = find_families(read, self._report)
         observed = self._read_observations(read)
-        self._parameters = [self._read_settings(i) for i in range(len(document["measurements"]))]
+        self._settings = [self._read_settings(i) for i in range(len(document["measurements"]))]
         self._channels = tuple(
             Channel(
                 name=channel.name,
@@ -56,7 +56,9 @@ class PyhfReading(Reading):
             for channel in read
             if channel.name in observed
         )
-        if self._problems:
+        # Combining leaves measurements that lack the other side's settings. One may never be used.
+        if self._problems or all(problems for _, problems in self._settings):
+            self._problems += [problem for _, problems in self._settings for problem in problems]
             raise InputError(*self._problems, *self._problems_of_a_compiled_model())
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -77,7 +79,9 @@ class PyhfReading(Reading):
             poi = self.document["measurements"][index]["config"]["poi"]
             if problem := self._several_pois(index):
                 raise InputError(problem)
-        resolved = self._parameters[index]
+        resolved, problems = self._settings[index]
+        if problems:
+            raise InputError(*problems)
         if poi in self._families and self._families[poi].kind.startswith(("shape", "stat")):
             if len(self._families[poi].widths) > 1:
                 cause = f"the POI {poi!r} has one component per bin"
@@ -147,7 +151,8 @@ class PyhfReading(Reading):
                 observed[name] = tuple(counts)
         return observed
 
-    def _read_settings(self, measurement: int) -> Resolved:
+    def _read_settings(self, measurement: int) -> tuple[Resolved, list[Problem]]:
+        """Return a measurement's parameters, and the problems that concern it alone."""
         config = self.document["measurements"][measurement]["config"]
         pointer = f"/measurements/{measurement}/config/parameters"
         self._check_unique(config["parameters"], pointer, "the setting for")
@@ -161,17 +166,23 @@ class PyhfReading(Reading):
             warnings.warn(str(problem), HistforgeWarning, stacklevel=2)
         self._setting_names.update(settings)
         resolved: Resolved = []
+        known_problems = len(self._problems)
         for name, family in sorted(self._families.items()):
             setting, here = settings.get(name, (None, pointer))
             key = (name, family, id(setting))
             if key not in self._resolved:
+                before = len(self._problems)
                 parameters = resolve(name, family, setting or {}, here, self._report)
+                if len(self._problems) > before:
+                    continue
                 self._resolved[key] = (setting, parameters)
             resolved += self._resolved[key][1]
+        problems = self._problems[known_problems:]
+        del self._problems[known_problems:]
         if len({parameter.name for parameter, _ in resolved}) < len(resolved):
             cause = "a modifier has the name of another one's component, such as 'name[0]'"
             self._report("/channels", cause, "Rename it")
-        return resolved
+        return resolved, problems
 
     def _several_pois(self, measurement: int) -> Problem | None:
         poi = self.document["measurements"][measurement]["config"]["poi"]
