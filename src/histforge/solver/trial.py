@@ -94,7 +94,9 @@ def _try_chunk(
     # Small values are wanted to many digits. Members that crawl along a flat valley get leeway.
     tolerance = max(tolerance, 1e-9 * 1.1 ** min(iteration, MAX_ITERATIONS))
     size = merit.abs()
-    negligible = torch.add(size.clamp(1e-7, 1) * tolerance, size, alpha=1e-14)
+    # A value that is still falling after three steps is that of a perfect fit, not a small one.
+    least = 1e-7 if iteration < 3 else 1e-3
+    negligible = torch.add(size.clamp(least, 1) * tolerance, size, alpha=1e-14)
     damping = past.damping
     if damped := bool(damping.any()):
         expansion.damp(damping)
