@@ -49,10 +49,13 @@ def run():
     yield Comparison("Two bins: CLs", seconds, floor, calls.count * call)
 
     model = hf.load(large_workspace(50)).compile()
-    product = 2 * model.bins * model.shared**2
-    # The table of shifts is read for the value, the Jacobian, half for the diagonal, and twice for
-    # each of about two Hessian products.
-    traffic = 6.5 * 8 * model.bins * model.blocks[0].slots * 2 * model.shared
+    # Half of the symmetric JᵀWJ, and its Cholesky factor.
+    product = model.bins * model.shared**2 + model.shared**3 / 3
+    # A step has about two Hessian products and three solves. The sparse shifts are read for the
+    # value, the Jacobian, the diagonal, and twice for each product. J is written, read for the
+    # gradient, for JᵀWJ and for the step's effect, and twice for each solve.
+    shifts = sum(2 * len(sample.morphs) * len(sample.nominal) for sample in model.spec.samples())
+    traffic = 7 * 12 * shifts + 10 * 8 * model.bins * model.shared
     floor = (
         f"{product / 1e9:.1f} GFLOP at {flops / 1e9:.0f} GFLOP/s, "
         f"and {traffic / 1e9:.1f} GB at {bandwidth / 1e9:.0f} GB/s"
