@@ -24,7 +24,7 @@ from histforge.spec import (
 )
 from tests import workspaces as w
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*get ROOT's ranges")
+pytestmark = pytest.mark.filterwarnings("ignore:ROOT's ranges")
 EVERY = ["mc-statistics", "interpolation", "constraints", "floors", "bounds"]
 
 

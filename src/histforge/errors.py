@@ -60,6 +60,11 @@ class HistforgeWarning(UserWarning):
     """The input is usable but probably not what its author meant."""
 
 
+def quantity(number: int, noun: str) -> str:
+    """Return a number with its noun, which takes an s unless there is one."""
+    return f"{number} {noun}{'s' * (number != 1)}"
+
+
 def suggest(name: str, known: Iterable[str]) -> str:
     """Return a remedy for an unknown name: the near match, or else the choices."""
     names = list(known)

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from histforge.errors import InputError, suggest
+from histforge.errors import InputError, quantity, suggest
 from histforge.inference.best_fit import BestFit, Bounds
 from histforge.inference.selection import Names, mask_of
 from histforge.model import Model
@@ -53,7 +53,7 @@ class Correlations(Result):
 
     def __repr__(self) -> str:
         top = "".join(f", strongest {x:+.2f} in {a} and {b}" for a, b, x in self.strongest(1))
-        return f"<Correlations of {len(self.names)} parameters{top}>"
+        return f"<Correlations of {quantity(len(self.names), 'parameter')}{top}>"
 
 
 def correlations(

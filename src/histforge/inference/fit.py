@@ -12,6 +12,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from histforge.errors import quantity
 from histforge.inference.fitter import Fitter
 from histforge.model import Model
 from histforge.model.base import vector_families
@@ -89,7 +90,7 @@ class Fit(Result):
         return Table(f"Best fit, 2 NLL = {self.twice_nll:.4f}", header, rows, notes)
 
     def __repr__(self) -> str:
-        text = f"{len(self.values)} parameters, 2 NLL = {self.twice_nll:.4f}"
+        text = f"{quantity(len(self.values), 'parameter')}, 2 NLL = {self.twice_nll:.4f}"
         if self.poi is not None:
             value, error = self.values[self.poi], self.uncertainties[self.poi]
             text = f"{self.poi} = {value:.4g} ± {error:.3g}, {text}"

@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from histforge.errors import FitError, InputError
+from histforge.errors import FitError, InputError, quantity
 from histforge.inference.grids import Array
 from histforge.inference.hypothesis import check_choice
 from histforge.inference.toys.ensemble import Ensemble, ToyRunner, check_count
@@ -89,7 +89,7 @@ class LookElsewhere(Result):
             ("local", f"{self.local_p:.4g}", f"{self.local_z:.3f}"),
             (f"global, from {self.method}", str(found), found.significance_text()),
         ]
-        title = f"The largest excess of {len(self.q0)} signals is at {self.name}"
+        title = f"The largest excess of {quantity(len(self.q0), 'signal')} is at {self.name}"
         notes = second_minimum_note(self.second_minimum) + self.notes
         return Table(title, ("", "p", "Z"), rows, notes)
 

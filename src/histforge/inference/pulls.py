@@ -6,6 +6,7 @@ import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from histforge.errors import quantity
 from histforge.inference.best_fit import BestFit, Bounds
 from histforge.model import Model
 from histforge.result import Result, Table, plain, second_minimum_note
@@ -77,7 +78,7 @@ class Pulls(Result):
 
     def __repr__(self) -> str:
         top = "".join(f", largest {self[name].pull:+.2f} in {name}" for name in self.largest()[:1])
-        return f"<Pulls of {len(self.parameters)} parameters{top}>"
+        return f"<Pulls of {quantity(len(self.parameters), 'parameter')}{top}>"
 
 
 def pulls_at(best: BestFit) -> dict[str, Pull]:

@@ -9,6 +9,7 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
+from histforge.errors import quantity
 from histforge.inference.best_fit import BestFit, Bounds
 from histforge.inference.hypothesis import check_choice
 from histforge.inference.interval_ends import interval_ends
@@ -94,7 +95,7 @@ class Ranking(Result):
 
     def __repr__(self) -> str:
         top = "".join(f", first {each.name} ({each.size:.3g})" for each in self.impacts[:1])
-        return f"<Ranking of {len(self.impacts)} parameters for {self.poi}{top}>"
+        return f"<Ranking of {quantity(len(self.impacts), 'parameter')} for {self.poi}{top}>"
 
 
 def ranking(

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from histforge.errors import InputError, suggest
+from histforge.errors import InputError, quantity, suggest
 from histforge.inference.best_fit import BestFit, Bounds
 from histforge.inference.grids import Array
 from histforge.inference.hypothesis import Expectation, check_choice
@@ -97,7 +97,8 @@ class YieldTable(Result):
         expected = sum(channel.total.sum for channel in self.channels.values())
         observed = sum(channel.data.sum() for channel in self.channels.values())
         events = f"{expected:.6g} events expected, {observed:.6g} observed"
-        return f"<YieldTable {self.title.lower()} in {len(self.channels)} channels: {events}>"
+        channels = quantity(len(self.channels), "channel")
+        return f"<YieldTable {self.title.lower()} in {channels}: {events}>"
 
 
 def yields(

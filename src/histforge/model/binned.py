@@ -12,7 +12,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from histforge.errors import InputError
+from histforge.errors import InputError, quantity
 from histforge.model.blocks import BlockBuilder
 from histforge.model.channels import ChannelModel
 from histforge.model.expansion import BinnedExpansion
@@ -109,7 +109,8 @@ class BinnedModel(ChannelModel):
         self.chunk = max(1, _CHUNK_ENTRIES[self.device.type] // entries)
 
     def __repr__(self) -> str:
-        sizes = f"{len(self.channels)} channels, {self.bins} bins, {len(self.names)} parameters"
+        counts = {"channel": len(self.channels), "bin": self.bins, "parameter": len(self.names)}
+        sizes = ", ".join(quantity(count, noun) for noun, count in counts.items())
         return f"<BinnedModel: {sizes}, POI {self.poi!r}, on {self.device}>"
 
     def rates(self, theta: Tensor) -> Tensor:

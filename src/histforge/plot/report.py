@@ -12,7 +12,7 @@ from html import escape
 from typing import TYPE_CHECKING, Any
 
 import histforge as hf
-from histforge.errors import FitError, HistforgeWarning, InputError
+from histforge.errors import FitError, HistforgeWarning, InputError, quantity
 from histforge.extras import require
 from histforge.formats.output import replacing
 from histforge.plot import curves, parameters, stacks
@@ -67,7 +67,9 @@ def report(
     with pyplot.ioff():
         bodies = [_attempt(name, section) for name, section in sections.items()]
     links = "".join(f'<a href="#s{i}">{name}</a>' for i, name in enumerate(sections))
-    size = f"{len(model.bin_labels())} channels, {len(model.names)} parameters"
+    size = (
+        f"{quantity(len(model.bin_labels()), 'channel')}, {quantity(len(model.names), 'parameter')}"
+    )
     page = "\n".join(
         [
             '<!doctype html><html lang="en"><head><meta charset="utf-8">',

@@ -9,7 +9,7 @@ from typing import Any, Literal, TypeGuard
 
 import torch
 
-from histforge.errors import InputError
+from histforge.errors import InputError, quantity
 from histforge.formats.lowered import SpecReading
 from histforge.formats.names import as_names
 from histforge.inference.asymptotics import CLs, Discovery
@@ -65,7 +65,7 @@ class Background:
         return Background, (self.workspace, *settings, self.interpolation, self.verify)
 
     def __repr__(self) -> str:
-        sizes = f"{len(self.bins)} channels, {sum(self.bins.values())} bins"
+        sizes = f"{quantity(len(self.bins), 'channel')}, {quantity(sum(self.bins.values()), 'bin')}"
         return f"<Background {self.workspace.reading.file or self.workspace.format}: {sizes}>"
 
     def cls(self, signal: Any, mu: float = 1.0, **options: Any) -> CLs:

@@ -10,7 +10,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, SupportsIndex
 
-from histforge.errors import InputError, suggest
+from histforge.errors import InputError, quantity, suggest
 from histforge.extras import require
 from histforge.formats import schema
 from histforge.formats.output import write_whole
@@ -88,7 +88,7 @@ class Scan(Result):
 
     def __repr__(self) -> str:
         failed = f", {len(self.failed)} FAILED" if self.failed else ""
-        return f"<Scan of {len(self)} points{failed}>"
+        return f"<Scan of {quantity(len(self), 'point')}{failed}>"
 
     def to_list(self) -> list[dict[str, Any]]:
         """Return the rows as the command prints them."""
@@ -126,7 +126,9 @@ class Scan(Result):
                 band = dict(zip(row.limit.quantiles, row.limit.expected, strict=True))
                 cells += [row.limit.observed, band.get(0.5), *(row.cross_section_limits or ())[:1]]
             rows.append([*cells, *[None] * (len(header) - len(cells)), row.status])
-        return Table(f"Scan of {len(self)} points", [*header, "status"], rows, self.notes)
+        return Table(
+            f"Scan of {quantity(len(self), 'point')}", [*header, "status"], rows, self.notes
+        )
 
     @cached_property
     def _index(self) -> dict[object, Row]:

@@ -11,7 +11,7 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from histforge.errors import HistforgeWarning, InputError, suggest
+from histforge.errors import HistforgeWarning, InputError, quantity, suggest
 from histforge.formats.names import as_names
 from histforge.formats.text import first_character, name_of, read_bytes, read_json
 from histforge.scanning import signal_tables as tables
@@ -57,7 +57,7 @@ class Signals:
 
     def __repr__(self) -> str:
         labels = f" in {', '.join(self.labels)}" if self.labels else ""
-        return f"<Signals: {len(self)} points{labels}>"
+        return f"<Signals: {quantity(len(self), 'point')}{labels}>"
 
     def bind(self, bins: Mapping[str, int], dropped: Collection[str] = ()) -> Signals:
         """Return the signals with the columns of each table matched to a background's bins."""

@@ -11,7 +11,7 @@ from typing import Any
 import jsonpatch
 import jsonpointer
 
-from histforge.errors import InputError
+from histforge.errors import InputError, quantity
 from histforge.formats import schema
 from histforge.formats.text import Source, check_depth, read_json
 
@@ -36,7 +36,9 @@ class Patch:
     pointer: str = ""
 
     def __repr__(self) -> str:
-        return f"<Patch {self.name or self.file!r} with {len(self.operations)} operations>"
+        return (
+            f"<Patch {self.name or self.file!r} with {quantity(len(self.operations), 'operation')}>"
+        )
 
 
 def load_patch(source: Source | Patch) -> Patch:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from histforge.errors import InputError, Problem, suggest
+from histforge.errors import InputError, Problem, quantity, suggest
 from histforge.formats import schema
 from histforge.formats.text import Source, read_json
 from histforge.workspace.patch import Patch
@@ -75,7 +75,7 @@ class PatchSet:
         return len(self._by_name)
 
     def __repr__(self) -> str:
-        return f"<PatchSet of {len(self)} points in {', '.join(self.labels)}>"
+        return f"<PatchSet of {quantity(len(self), 'point')} in {', '.join(self.labels)}>"
 
 
 def load_patchset(source: Source) -> PatchSet:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
-from histforge.errors import InputError
+from histforge.errors import InputError, quantity
 from histforge.result import Result, Table, plain
 from histforge.spec import Gaussian, Poisson, Sample
 from histforge.workspace.workspace import Workspace
@@ -63,8 +63,10 @@ class Summary(Result):
 
     def _sizes(self) -> str:
         return (
-            f"{len(self.channels)} channels, {sum(self.channels.values())} bins, "
-            f"{len(self.samples)} samples, {len(self.modifiers)} modifier names"
+            f"{quantity(len(self.channels), 'channel')}, "
+            f"{quantity(sum(self.channels.values()), 'bin')}, "
+            f"{quantity(len(self.samples), 'sample')}, "
+            f"{quantity(len(self.modifiers), 'modifier name')}"
         )
 
 

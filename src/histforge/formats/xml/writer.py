@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Mapping, Sequence
 from xml.etree.ElementTree import Element, SubElement, tostring
 
-from histforge.errors import HistforgeWarning, InputError
+from histforge.errors import HistforgeWarning, InputError, quantity
 from histforge.formats.modifiers import Modifiers, Vector, differing_measurements
 from histforge.formats.names import unused_name
 from histforge.formats.xml.files import Histogram
@@ -32,8 +32,8 @@ def write_xml(specs: Mapping[str, Spec], layout: Layout) -> None:
     save([*first.functions.values()], first.channels, measurements, first.histograms, layout)
     if moved := first.roles.moved_bounds():
         text = (
-            f"{len(moved)} parameters, such as {moved[0]!r}, get ROOT's ranges: a constrained one "
-            "ends 5σ from its centre, and a free one with no bound at ±1000."
+            f"ROOT's ranges apply to {quantity(len(moved), 'parameter')}, such as {moved[0]!r}: a "
+            "constrained one ends 5σ from its centre, and a free one with no bound at ±1000."
         )
         warnings.warn(text, HistforgeWarning, stacklevel=2)
 

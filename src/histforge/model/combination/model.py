@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from histforge.errors import InputError, Problem
+from histforge.errors import InputError, Problem, quantity
 from histforge.model.base import Model
 from histforge.model.combination.expansion import CombinedExpansion
 from histforge.model.combination.naming import (
@@ -82,7 +82,7 @@ class CombinedModel(Model):
 
     def __repr__(self) -> str:
         labels = ", ".join(part.label for part in self.parts)
-        sizes = f"{len(self.names)} parameters, POI {self.poi!r}"
+        sizes = f"{quantity(len(self.names), 'parameter')}, POI {self.poi!r}"
         return f"<CombinedModel of {labels}: {sizes}, on {self.device}>"
 
     def nll(self, theta: Tensor, data: Tensor | None = None) -> Tensor:

@@ -12,7 +12,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from histforge.errors import InputError
+from histforge.errors import InputError, quantity
 from histforge.model.base import resolve_device
 from histforge.model.channels import ChannelModel
 from histforge.model.simplified.curves import CURVES
@@ -70,7 +70,9 @@ class SimplifiedModel(ChannelModel):
         self.chunk = max(1, _CHUNK_ENTRIES[self.device.type] // entries)
 
     def __repr__(self) -> str:
-        sizes = f"{self.kind}, {self.bins} bins, {len(self.names)} parameters"
+        sizes = (
+            f"{self.kind}, {quantity(self.bins, 'bin')}, {quantity(len(self.names), 'parameter')}"
+        )
         return f"<SimplifiedModel: {sizes}, POI {self.poi!r}, on {self.device}>"
 
     def split_parameters(self, theta: Tensor) -> tuple[Tensor, ...]:
