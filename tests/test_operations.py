@@ -138,3 +138,13 @@ def test_a_measurement_that_lacks_the_other_sides_settings_does_not_stop_the_oth
                 use()
     with pytest.raises(hf.InputError, match="lumi modifier has no"):
         hf.prune(theirs, measurements="main")
+
+
+def test_saved_text_is_what_the_standard_library_writes(tmp_path, command):
+    document = example(first='é "\x7f\ud800 😀', bound=float("inf"))
+    hf.load(document).save(tmp_path / "saved.json")
+    assert (tmp_path / "saved.json").read_text() == json.dumps(
+        document, indent=4, sort_keys=True
+    ) + "\n"
+    printed = command("sort", tmp_path / "saved.json").stdout
+    assert json.loads(printed) == hf.sort(document).to_dict()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import sys
 from collections.abc import Callable
 from functools import wraps
@@ -11,7 +10,7 @@ from typing import Any
 
 import click
 
-from histforge.formats.output import replacing
+from histforge.formats.output import indented_json, replacing
 from histforge.result import Result, Table, cell_text
 
 _INPUTS = ("workspace", "patch", "patchset", "signals", "with_card", "scan_file", "archive")
@@ -61,7 +60,7 @@ def prints_result(command: Callable[..., Result]) -> Callable[..., None]:
 
 def write_json(value: Any, output_file: str | None = None) -> None:
     """Write JSON to a file, or else to stdout."""
-    text = json.dumps(value, indent=4, sort_keys=True)
+    text = indented_json(value)
     if output_file:
         with replacing(output_file) as draft:
             draft.write_text(text + "\n", encoding="utf-8")

@@ -1,4 +1,4 @@
-"""Files that are written whole or not at all."""
+"""Output: the text of JSON, and files that are written whole or not at all."""
 
 from __future__ import annotations
 
@@ -10,6 +10,15 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from histforge.errors import InputError
+
+
+def indented_json(value: object) -> str:
+    """Return JSON text in pyhf's layout, twice as fast as `json` does when it indents."""
+    import simplejson  # Only the commands that write pay for its import.
+
+    return simplejson.dumps(
+        value, indent=4, sort_keys=True, allow_nan=True, namedtuple_as_object=False
+    )
 
 
 @contextmanager

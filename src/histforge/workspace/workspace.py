@@ -14,7 +14,7 @@ from histforge.errors import DigestError, InputError, Problem, suggest
 from histforge.formats import read_document, read_source
 from histforge.formats.base import Reading
 from histforge.formats.names import as_names
-from histforge.formats.output import replacing
+from histforge.formats.output import indented_json, replacing
 from histforge.formats.text import Source, collector_paused, read_json
 from histforge.spec import Spec
 from histforge.workspace.patch import Patch, apply_patch, load_patch
@@ -48,7 +48,7 @@ class Workspace:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the document as JSON, gzipped if the name ends in .gz."""
-        content = (json.dumps(self.reading.document, indent=4, sort_keys=True) + "\n").encode()
+        content = (indented_json(self.reading.document) + "\n").encode()
         with replacing(path) as draft:
             packs = os.fspath(path).endswith(".gz")
             draft.write_bytes(gzip.compress(content, mtime=0) if packs else content)
