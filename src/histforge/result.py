@@ -48,6 +48,8 @@ class Result(ABC):
 def plain(value: Any) -> Any:
     """Return nested values as strict JSON can hold them."""
     if hasattr(value, "tolist"):
+        if getattr(value, "dtype", None) == "float64" and (abs(value) < math.inf).all():
+            return value.tolist()  # A large matrix is not worth a visit to each entry.
         value = value.tolist()
     if isinstance(value, Mapping):
         return {key: plain(item) for key, item in value.items()}
