@@ -163,3 +163,17 @@ def test_a_slow_restart_that_falls_below_the_minimum_is_never_ignored(monkeypatc
     monkeypatch.setattr(search, "_PATIENCE", 160)
     with pytest.raises(hf.FitError, match="did not converge"):
         hf.fit(model)
+
+
+@pytest.mark.parametrize("combined", [False, True])
+@pytest.mark.parametrize("scale", [1, 30, 1000])
+def test_a_total_pressed_against_zero_leaves_a_weak_signal_its_sensitivity(scale, combined):
+    # The second bin pulls until the first is empty. The third alone has the signal: q = s²/b.
+    pull = histosys("pull", [1.8 * scale, 80, 100], [0.1 * scale, 110, 100])
+    document = counting([0, 0, 0.002], [scale, 100, 100], [0, 190, 100], pull)
+    model = hf.load(document).compile()
+    if combined:
+        other = hf.load(counting([0.001], [25], [25])).compile()
+        model = hf.combine_models({"first": model, "second": other})
+    result = hf.cls(model)
+    assert result.q_asimov == pytest.approx(4e-8 * (1 + combined), rel=1e-3)

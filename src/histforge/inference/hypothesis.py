@@ -72,7 +72,7 @@ class Asimov:
     def __init__(self, fitter: Fitter, point: Tensor, statistic: Statistic = "qtilde") -> None:
         model = fitter.model
         self.data = model.expected_data(point)
-        self.value = model.half_deviance(point, self.data)
+        self.value = model.asimov_minimum(point, self.data)
         self.fits = fitter.fits(self.data, point)
         if not model.asimov_is_best_fit:
             free = fitter.run(free_fits(model, self.fits, statistic))

@@ -89,6 +89,10 @@ class Model(ABC):
         """Return what fits minimise: the NLL less a constant, ideally the saturated model's."""
         return self.nll(theta, data)
 
+    def asimov_minimum(self, theta: Tensor, data: Tensor) -> Tensor:
+        """Return the half deviance at `theta`, given that `data` are its Asimov data."""
+        return self.half_deviance(theta, data)
+
     def sample(self, theta: Tensor, generator: np.random.Generator) -> Tensor:
         """Return one pseudo-data set for each row."""
         raise InputError.of(f"{type(self).__name__} cannot make toys", "Give it a sample method")

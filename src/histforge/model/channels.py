@@ -64,6 +64,11 @@ class ChannelModel(Model):
         A tensor of shape (*batch, parameter) gives yields of shape (*batch, bin).
         """
 
+    def asimov_minimum(self, theta: Tensor, data: Tensor) -> Tensor:
+        # What a fit leaves of a total that it presses against zero would swamp a weak signal's q.
+        value = self.half_deviance(theta, data)
+        return value.masked_fill(value.isfinite(), 0.0)
+
     def bin_labels(self) -> dict[str, slice]:
         return self.channels
 

@@ -52,7 +52,9 @@ def next_penalty(
     distance = change / penalty.stiffness
     gap = change * distance
     off = distance > tolerance * scale.minimum(10 + 1e-6 * scale)
-    off |= gap > 0.1 * tolerance + 10 * decrement
+    # The gap is about the error in the value, and small values are wanted to more digits.
+    allowed = tolerance * (10 * expansion.value.abs()).clamp(1e-4, 0.1).unsqueeze(1)
+    off |= gap > allowed + 10 * decrement
     off &= (distance > _NO_SLACK) & (scale > _NO_SLACK)
     stiffer = (10 * penalty.stiffness).maximum(30 / scale.square())
     due = decrement < 0.03 * gap.sum(-1, keepdim=True)

@@ -95,6 +95,10 @@ class CombinedModel(Model):
         total = sum(place.model.half_deviance(*own) for place, *own in self.split(theta, data))
         return total - self.surplus(theta, data)[0]
 
+    def asimov_minimum(self, theta: Tensor, data: Tensor) -> Tensor:
+        total = sum(place.model.asimov_minimum(*own) for place, *own in self.split(theta, data))
+        return total - self.surplus(theta, data)[0]
+
     def expected_data(self, theta: Tensor) -> Tensor:
         data = [place.model.expected_data(theta[..., place.columns]) for place in self.places]
         return torch.cat(data, -1)[..., self._kept]
