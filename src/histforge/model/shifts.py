@@ -158,7 +158,10 @@ def tabulate_shifts(
         np.concatenate(part, -1) for part in zip(*map(_entries, samples), strict=True)
     )
     bins, shared = jacobian_shape
-    entry, pair = np.unique(cell % bins * shared + column, return_inverse=True)
+    entry, pairs = np.unique(cell % bins * shared + column, return_inverse=True)
+    # Building the tables sets the peak memory of a large model.
+    cell, column, pair = (index.astype(np.int32) for index in (cell, column, pairs))
+    del pairs
     cell, values = np.tile(cell, 2), values.ravel()
     column = np.concatenate([column - start, column - start + count])
     pair = np.concatenate([pair, pair + len(entry)])

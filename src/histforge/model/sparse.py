@@ -37,15 +37,15 @@ class SparseMatrix:
     @classmethod
     def of(
         cls,
-        rows: NDArray[np.intp],
-        columns: NDArray[np.intp],
+        rows: NDArray[np.integer],
+        columns: NDArray[np.integer],
         values: NDArray[np.float64],
         shape: tuple[int, int],
         device: torch.device,
     ) -> SparseMatrix:
         """Make the matrix from entries at distinct places, in any order."""
-        order = np.argsort(rows * shape[1] + columns)
         starts = np.cumsum(np.bincount(rows + 1, minlength=shape[0] + 1))
+        order = np.argsort(np.ravel_multi_index((rows, columns), shape))
         return cls(
             starts=torch.as_tensor(starts, dtype=torch.int32, device=device),
             columns=torch.as_tensor(columns[order], dtype=torch.int32, device=device),
