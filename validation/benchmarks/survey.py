@@ -23,7 +23,7 @@ from validation.reference import grid_points
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
 
-def beside_pyhf(name, document, repeats):
+def beside_pyhf(name, document, repeats, calls=None):
     def theirs():
         return cabinetry.model_utils.model_and_data(document)
 
@@ -50,7 +50,8 @@ def beside_pyhf(name, document, repeats):
             partial(cabinetry.fit.scan, par_name=poi, par_range=(0, limit.observed), n_steps=41),
         ),
     }
-    for call, (peer, job) in jobs.items():
+    for call in calls or jobs:
+        peer, job = jobs[call]
         seconds, ours = timed(getattr(hf, call), hf.load(document).compile, 10)
         peer_seconds, answer = timed(lambda pair, job=job: job(*pair), theirs, repeats)
         if call == "cls":
@@ -91,6 +92,8 @@ def run():
     logging.disable(logging.WARNING)
     one_bin = counting([6], [35], [41], normsys("xsec", 0.8, 1.25))
     yield from beside_pyhf("one bin", one_bin, 5)
+    bare, calls = counting([4], [6], [7]), ("cls", "fit", "interval")
+    yield from beside_pyhf("one bin and no nuisance", bare, 5, calls)
     example = hf.load(EXAMPLES / "background.json").patch(EXAMPLES / "signal.json")
     document = example.to_dict()
     settings = document["measurements"][0]["config"]["parameters"]
