@@ -6,6 +6,7 @@ import re
 import warnings
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any, Self
 
 from histforge.errors import HistforgeWarning, InputError, Problem, suggest
@@ -96,7 +97,10 @@ class PyhfReading(Reading):
         ).with_curves(interpolation or {})
 
     def _report(self, pointer: str, cause: str, remedy: str) -> None:
-        self._problems.append(Problem(file=self.file, pointer=pointer, cause=cause, remedy=remedy))
+        self._add_problem(self._problems, pointer, cause, remedy)
+
+    def _add_problem(self, problems: list[Problem], pointer: str, cause: str, remedy: str) -> None:
+        problems.append(Problem(file=self.file, pointer=pointer, cause=cause, remedy=remedy))
 
     def _check_unique(self, entries: list[dict[str, Any]], pointer: str, noun: str) -> None:
         seen = set()
@@ -166,19 +170,16 @@ class PyhfReading(Reading):
             warnings.warn(str(problem), HistforgeWarning, stacklevel=2)
         self._setting_names.update(settings)
         resolved: Resolved = []
-        known_problems = len(self._problems)
+        problems: list[Problem] = []
+        report = partial(self._add_problem, problems)
         for name, family in sorted(self._families.items()):
             setting, here = settings.get(name, (None, pointer))
             key = (name, family, id(setting))
-            if key not in self._resolved:
-                before = len(self._problems)
-                parameters = resolve(name, family, setting or {}, here, self._report)
-                if len(self._problems) > before:
-                    continue
+            known = self._resolved.get(key)
+            parameters = known[1] if known else resolve(name, family, setting or {}, here, report)
+            if not problems:  # Another measurement with the same fault must report it too.
                 self._resolved[key] = (setting, parameters)
-            resolved += self._resolved[key][1]
-        problems = self._problems[known_problems:]
-        del self._problems[known_problems:]
+            resolved += parameters
         if len({parameter.name for parameter, _ in resolved}) < len(resolved):
             cause = "a modifier has the name of another one's component, such as 'name[0]'"
             self._report("/channels", cause, "Rename it")
