@@ -99,6 +99,7 @@ class Sample:
         factors: Parameters that multiply the whole sample (normfactor, lumi).
         formulas: Factors that are functions of the parameters, and perhaps of the bin.
         floor: The least yield of a bin after additive morphing, if the format sets one.
+        spares_negative: Whether that floor leaves out the bins whose nominal yield is negative.
         renormalised: Whether the morphed and floored yields are scaled back to the nominal sum.
         quadrature: Samples whose yields, added in quadrature bin by bin, are one more factor.
     """
@@ -111,6 +112,7 @@ class Sample:
     bin_factors: tuple[BinFactors, ...] = ()
     formulas: tuple[Formula, ...] = ()
     floor: float | None = None
+    spares_negative: bool = False
     renormalised: bool = False
     quadrature: tuple[Sample, ...] = ()
 
@@ -122,6 +124,13 @@ class Sample:
             + [scale.parameter for scale in self.scales]
             + [name for factors in self.bin_factors for name in factors.parameters if name]
         ).union(self.factors, *(each.parameters for each in self.formulas + self.quadrature))
+
+    @cached_property
+    def floored(self) -> Sample:
+        """The sample with ROOT's floor at 0, unless it has a floor already or nothing shifts it."""
+        if self.floor is not None or all(morph.curve.multiplies for morph in self.morphs):
+            return self
+        return replace(self, floor=0.0, spares_negative=True)
 
     @cached_property
     def filled_bins(self) -> frozenset[int]:
@@ -205,6 +214,14 @@ class Spec:
 
         channels = (replace(c, samples=tuple(map(convert, c.samples))) for c in self.channels)
         return replace(self, channels=tuple(channels)) if codes else self
+
+    def with_floor(self) -> Spec:
+        """Return the model with ROOT's floor. Specs that share a sample still do afterwards."""
+        channels = (
+            replace(channel, samples=tuple(sample.floored for sample in channel.samples))
+            for channel in self.channels
+        )
+        return replace(self, channels=tuple(channels))
 
     def impossible_bins(self) -> list[Problem]:
         """Return a problem for each bin that has events where no sample can have any."""

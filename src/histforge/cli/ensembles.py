@@ -13,6 +13,7 @@ from histforge.cli.options import (
     Command,
     Source,
     device_option,
+    floor_option,
     interpolation_option,
     numbers,
     region_option,
@@ -104,6 +105,7 @@ def injection(model: hf.Model, cl: float | None, truth: str | None, **options: A
         options["truth"] = workspace.compile(
             *(given[name] for name in ("measurement", "poi", "device")),
             interpolation=given["interpolation"],
+            floor=given["floor"],
             mask=given["mask"],
         )
     return hf.injection_test(model, **options)
@@ -119,6 +121,7 @@ def injection(model: hf.Model, cl: float | None, truth: str | None, **options: A
 @region_option
 @takes_source
 @interpolation_option
+@floor_option
 @device_option
 @click.option(
     "--method",
@@ -137,7 +140,7 @@ def look_elsewhere(
     SIGNALS are as for `scan`.
     """
     loaded = source.load(options.pop("region"))
-    keys = ("measurement", "poi", "device", "verify", "interpolation")
+    keys = ("measurement", "poi", "device", "verify", "interpolation", "floor")
     preparation = {key: options.pop(key) for key in keys}
     background = hf.prepare(loaded, patches=options.pop("patch"), **preparation)
     points = hf.load_signals(*signals)

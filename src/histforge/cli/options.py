@@ -146,13 +146,20 @@ def takes_model(command: Command) -> Command:
         device: str,
         threads: int,
         interpolation: dict[str, str],
+        floor: bool,
         mask: tuple[str, ...],
         fix: tuple[str, ...],
         bound: dict[str, str],
         **options: Any,
     ) -> Any:
         model = workspace.compile(
-            measurement, poi, device, interpolation=interpolation, threads=threads, mask=mask
+            measurement,
+            poi,
+            device,
+            interpolation=interpolation,
+            floor=floor,
+            threads=threads,
+            mask=mask,
         )
         try:
             fixed = dict(_fixed(model, item) for item in fix)
@@ -177,6 +184,7 @@ def takes_model(command: Command) -> Command:
         ),
         _pairs_option("--bound", "NAME=LOW:HIGH", "Bound a parameter; either end may be empty."),
         interpolation_option,
+        floor_option,
         *(
             click.option(flag, multiple=True, hidden=True, expose_value=False, callback=_notice)
             for flag in ("--backend", "--optimizer", "--optconf")
@@ -192,6 +200,7 @@ def interpolation_option(command: Command) -> Command:
 
 region_option = click.option("--region", help="The workspace of an archive to use.")
 device_option = click.option("--device", default="cpu", help="cpu, cuda or cuda:N.")
+floor_option = click.option("--floor", is_flag=True, help="Floor samples at 0, as ROOT does.")
 search_option = click.option(
     "--global-search/--single-start",
     default=True,

@@ -15,6 +15,7 @@ from histforge.cli.options import (
     Command,
     Source,
     device_option,
+    floor_option,
     interpolation_option,
     numbers,
     region_option,
@@ -79,6 +80,7 @@ def _plane_options(command: Command) -> Command:
 @click.option("--cross-sections", metavar="FILE", help="Give limits on these; JSON or CSV.")
 @takes_source
 @interpolation_option
+@floor_option
 @device_option
 @click.option("--workers", type=int, help="Local processes. [default: one per core]")
 @click.option("--scheduler", metavar="ADDRESS", help="Run on this Dask scheduler.")

@@ -31,6 +31,7 @@ from histforge.spec import Curve, Morph, Sample, Scale
 
 # The corner at a floor is rounded over this share of the cell's variations, for Newton's sake.
 _FLOOR_SOFTNESS = 1e-4
+_NO_FLOOR = -1e200
 
 Floats = NDArray[np.float64]
 
@@ -76,7 +77,7 @@ class BlockBuilder:
         self.slots = max(len(samples) for channels in members for samples in channels)
         self.shape = (len(members), self.slots * self.bins)
         self.nominal = np.zeros(self.shape)
-        self.floor = np.full(self.shape, -1e200)
+        self.floor = np.full(self.shape, _NO_FLOOR)
         self.positions = positions
         self.formulas: list[FormulaUse] = []
         self.renormalised: list[Placed] = []
@@ -155,7 +156,8 @@ class BlockBuilder:
         cells = slice(cell, cell + len(sample.nominal))
         self.nominal[member, cells] = sample.nominal
         if sample.floor is not None:
-            self.floor[member, cells] = sample.floor
+            spared = sample.spares_negative & (self.nominal[member, cells] < 0)
+            self.floor[member, cells] = np.where(spared, _NO_FLOOR, sample.floor)
         if sample.renormalised and sample.morphs and sum(sample.nominal) > 0:
             self.renormalised.append(Placed(member, cells, sample))
         if sample.quadrature:
@@ -207,7 +209,7 @@ class BlockBuilder:
         return tuple(found)
 
     def _morphing(self, base: Floats, shifts: tuple[Shifts, ...], floor: Floats) -> Morphing:
-        if (floor < -1e100).all():
+        if (floor == _NO_FLOOR).all():
             return Morphing(base=self._tensor(base), shifts=shifts)
         size = torch.stack([each.sizes() for each in shifts]).sum(0)
         return Morphing(

@@ -49,12 +49,13 @@ class Background:
         drop: Collection[str],
         patches: Sequence[Patch],
         interpolation: Mapping[str, str] | None,
+        floor: bool,
         verify: bool,
     ) -> None:
         self.workspace, self.measurement, self.poi = workspace, measurement, poi
         self.device = device
         self.drop, self.patches = as_names(drop), tuple(patches)
-        self.interpolation, self.verify = dict(interpolation or {}), verify
+        self.interpolation, self.floor, self.verify = dict(interpolation or {}), floor, verify
         self._whole = workspace.reading.spec(measurement, poi, interpolation)
         self.bins = bins_of(self._whole.without(self.drop))
         self._template: Template | None = None
@@ -62,7 +63,7 @@ class Background:
     def __reduce__(self) -> tuple[Any, ...]:
         # The caches share objects with the workspace's reading, which a copy does not keep.
         settings = (self.measurement, self.poi, self.device, self.drop, self.patches)
-        return Background, (self.workspace, *settings, self.interpolation, self.verify)
+        return Background, (self.workspace, *settings, self.interpolation, self.floor, self.verify)
 
     def __repr__(self) -> str:
         sizes = f"{quantity(len(self.bins), 'channel')}, {quantity(sum(self.bins.values()), 'bin')}"
@@ -171,7 +172,8 @@ class Background:
     def _kept(self, spec: Spec) -> Spec:
         # A patch may have removed a dropped channel itself.
         present = [channel.name for channel in spec.channels if channel.name in self.drop]
-        return spec.without(present) if present else spec
+        spec = spec.without(present) if present else spec
+        return spec.with_floor() if self.floor else spec
 
     def _point(self, signal: Any) -> Point:
         if isinstance(signal, Yields | Patch | PatchFile):
@@ -212,6 +214,7 @@ def prepare(
     drop: Collection[str] = (),
     patches: Sequence[Any] = (),
     interpolation: Mapping[str, str] | None = None,
+    floor: bool = False,
     verify: bool = True,
 ) -> Background:
     """Return a background that answers for one new signal after another, as global fits need.
@@ -228,4 +231,4 @@ def prepare(
     loaded = workspace.workspace if isinstance(workspace, Region) else load(workspace)
     given = [patches] if isinstance(patches, str | os.PathLike | Patch) else patches
     extra = [load_patch(patch) for patch in given]
-    return Background(loaded, measurement, poi, device, drop, extra, interpolation, verify)
+    return Background(loaded, measurement, poi, device, drop, extra, interpolation, floor, verify)

@@ -54,6 +54,7 @@ def scan(
     drop: Collection[str] = (),
     patches: Sequence[Any] = (),
     interpolation: Mapping[str, str] | None = None,
+    floor: bool = False,
     verify: bool = True,
 ) -> Scan:
     """Return CLs, its band, the best fit and p0 for every signal, and on request upper limits.
@@ -85,6 +86,7 @@ def scan(
         "drop": drop,
         "patches": patches,
         "interpolation": interpolation,
+        "floor": floor,
         "verify": verify,
     }
     if executor is None and scheduler is None:
@@ -171,7 +173,7 @@ def _cross_sections(given: Any, signals: Sequence[Signals]) -> CrossSections | N
 
 
 def _any_given(options: Mapping[str, Any]) -> bool:
-    return any(options[key] for key in ("measurement", "poi", "drop", "patches", "interpolation"))
+    return any(value for key, value in options.items() if key not in ("device", "verify"))
 
 
 def _select(jobs: Jobs, names: Collection[str]) -> Jobs:

@@ -35,7 +35,8 @@ def fingerprint_of_job(background: Background, settings: Settings) -> str:
     content = repr(reading.specs) if isinstance(reading, SpecReading) else workspace.digest()
     choices = [background.measurement, background.poi, sorted(background.drop), background.verify]
     patches = [patch.operations for patch in background.patches]
-    return _hash(__version__, content, choices, patches, background.interpolation, vars(settings))
+    likelihood = [content, choices, patches, background.interpolation, background.floor]
+    return _hash(__version__, likelihood, vars(settings))
 
 
 def fingerprint(job: str, point: Point) -> str:

@@ -135,6 +135,7 @@ class Workspace:
         device: str | torch.device = "cpu",
         *,
         interpolation: Mapping[str, str] | None = None,
+        floor: bool = False,
         mask: Collection[str] = (),
         threads: int = 1,
     ) -> ChannelModel:
@@ -146,6 +147,8 @@ class Workspace:
             device: Where the tensors live and the fits run, such as "cuda".
             interpolation: Codes in place of the defaults, which are
                 {"histosys": "code4p", "normsys": "code4"}.
+            floor: Whether to floor each sample at 0 after its histosys shifts, as ROOT does. A bin
+                whose nominal yield is negative is left alone.
             mask: Channels to leave out.
             threads: CPU threads per fit. More than one only pays for thousands of bins, and
                 only on cores that nothing else uses.
@@ -154,7 +157,7 @@ class Workspace:
         from histforge.model import compile_specs  # Documents alone do not need torch.
 
         spec = spec.without(as_names(mask)) if mask else spec
-        return compile_specs([spec], device=device, threads=threads)
+        return compile_specs([spec.with_floor() if floor else spec], device=device, threads=threads)
 
     if not TYPE_CHECKING:  # Type checkers would take this to mean that any attribute exists.
 
