@@ -22,7 +22,7 @@ from itertools import chain, islice
 from multiprocessing.connection import Connection, wait
 from typing import Any, TypeVar
 
-from histforge.errors import HistforgeError, HistforgeWarning, InputError
+from histforge.errors import HistforgeError, HistforgeWarning, InputError, check_count, check_type
 from histforge.extras import require
 
 Task = TypeVar("Task")
@@ -34,10 +34,19 @@ _LEAST_IN_FLIGHT_ELSEWHERE = 32
 _CONNECT_SECONDS = 20
 
 
+def check_workers(workers: Any, executor: Any = None, scheduler: Any = None) -> None:
+    """Refuse wrong arguments of `run_tasks`."""
+    check_count(workers, "a number of workers")
+    check_type(scheduler, str | None, "scheduler", "an address, such as tcp://HOST:8786")
+    if isinstance(executor, type) or not hasattr(executor, "submit"):
+        check_type(executor, type(None), "executor", "an executor of concurrent.futures")
+    if executor is not None and scheduler is not None:
+        raise InputError.of("both an executor and a scheduler are given", "Give one of them")
+
+
 def count_workers(workers: int | None = None) -> int:
     """Return how many local processes to use: by default one per core of the CPU affinity."""
-    if workers is not None and workers < 1:
-        raise InputError.of(f"{workers} is not a number of workers", "Give 1 or more")
+    check_workers(workers)
     if multiprocessing.current_process().daemon:  # Such a process may have no children.
         return 1
     if workers is not None:
@@ -69,9 +78,8 @@ def run_tasks(
         executor: Runs the tasks in place of local processes. It is left open.
         scheduler: The address of a Dask scheduler that does so.
     """
+    check_workers(workers, executor, scheduler)
     count, numbered = count_workers(workers), enumerate(tasks)
-    if executor is not None and scheduler is not None:
-        raise InputError.of("both an executor and a scheduler are given", "Give one of them")
     if scheduler is not None:
         yield from _on_dask(function, numbered, scheduler)
     elif executor is not None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import difflib
 import importlib
+import io
 import pkgutil
 import sys
 import warnings
@@ -13,7 +14,7 @@ from typing import Any
 import click
 
 from histforge import __version__
-from histforge.errors import HistforgeError
+from histforge.errors import HistforgeError, explaining_lack_of_memory
 
 # The order of --help. A command that no section names comes last.
 _SECTIONS = {
@@ -67,11 +68,19 @@ class _Commands(click.Group):
                     [(f"{c.name:{width}}", c.get_short_help_str(sys.maxsize)) for c in commands]
                 )
 
+    def main(self, *args: Any, **options: Any) -> Any:
+        # Tables and help have Greek letters, which a stream such as Windows' cp1252 lacks.
+        for stream in (sys.stdout, sys.stderr):
+            if isinstance(stream, io.TextIOWrapper):
+                stream.reconfigure(errors="backslashreplace")
+        return super().main(*args, **options)
+
     def invoke(self, ctx: click.Context) -> Any:
         with warnings.catch_warnings():
             warnings.showwarning = _show_warning
             try:
-                return super().invoke(ctx)
+                with explaining_lack_of_memory():
+                    return super().invoke(ctx)
             except HistforgeError as error:
                 raise click.ClickException(str(error)) from None
             except BrokenPipeError:

@@ -10,7 +10,7 @@ import click
 
 import histforge as hf
 from histforge.cli.measuring import measures, parameter_option, plots, prepare_drawing
-from histforge.cli.output import prints_result
+from histforge.cli.output import prints_result, writable, write_text
 from histforge.result import Result
 
 _toys = click.option(
@@ -101,7 +101,9 @@ def gof(model: hf.Model, **options: Any) -> Result:
 
 @click.command()
 @measures
-@click.option("-o", "--output-file", type=click.Path(dir_okay=False), default="report.html")
+@click.option(
+    "-o", "--output-file", type=click.Path(dir_okay=False), default="report.html", callback=writable
+)
 @click.option("--title", help="[default: the workspace's file and point]")
 @_toys
 @_seed
@@ -111,7 +113,8 @@ def report(model: hf.Model, output_file: str, title: str | None, **options: Any)
     given = click.get_current_context().params
     files = [Path(name) for name in (given["workspace"], *given["patch"]) if name != "-"]
     names = [file.name for file in files] + [given["name"]] * bool(given["name"])
-    hf.report(model, output_file, title=title or " + ".join(names) or "Fit report", **options)
+    page = hf.report(model, title=title or " + ".join(names) or "Fit report", **options)
+    write_text(page, output_file)
     click.echo(f"Wrote {output_file}", err=True)
 
 

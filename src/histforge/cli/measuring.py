@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import wraps
+from functools import partial, wraps
 from pathlib import Path
 from typing import Any
 
@@ -11,8 +11,10 @@ import click
 
 import histforge as hf
 from histforge.cli.options import Command, search_option, takes_model
-from histforge.cli.output import check_output
+from histforge.cli.output import check_output, writable
+from histforge.errors import is_out_of_memory
 from histforge.extras import require
+from histforge.formats.output import replacing
 
 _PICTURES = (".pdf", ".png", ".svg", ".eps", ".jpg")
 
@@ -53,7 +55,12 @@ def plots(draw: str | Callable[[Any], Any]) -> Callable[[Command], Command]:
     """Give a command --plot, which draws its result by a function, or by that name in `hf.plot`."""
 
     def decorate(command: Command) -> Command:
-        @click.option("--plot", type=click.Path(dir_okay=False), help="Draw to a PDF, PNG or SVG.")
+        @click.option(
+            "--plot",
+            type=click.Path(dir_okay=False),
+            callback=writable,
+            help="Draw to a PDF, PNG or SVG.",
+        )
         @wraps(command)
         def drawing(plot: str | None, **options: Any) -> Any:
             if plot is None:
@@ -62,9 +69,8 @@ def plots(draw: str | Callable[[Any], Any]) -> Callable[[Command], Command]:
                 raise click.BadParameter(f"end it in {', '.join(_PICTURES)}", param_hint="--plot")
             prepare_drawing(plot, "--plot")
             result = command(**options)
-            figure = (getattr(hf.plot, draw) if isinstance(draw, str) else draw)(result).figure
-            figure.savefig(plot, dpi=150)
-            require("matplotlib.pyplot", "plot").close(figure)
+            # The result is printed or written first, so that a failed plot cannot lose it.
+            click.get_current_context().call_on_close(partial(_save_plot, draw, result, plot))
             return result
 
         return drawing
@@ -76,3 +82,15 @@ def prepare_drawing(path: str, option: str) -> None:
     """Find out before any fit whether a file can be drawn, and keep windows shut."""
     check_output(path, option)
     require("matplotlib", "plot").use("agg")
+
+
+def _save_plot(draw: str | Callable[[Any], Any], result: Any, path: str) -> None:
+    try:
+        figure = (getattr(hf.plot, draw) if isinstance(draw, str) else draw)(result).figure
+        with replacing(path) as draft:
+            figure.savefig(draft, dpi=150, format=Path(path).suffix[1:].lower())
+    except Exception as error:
+        if is_out_of_memory(error):
+            raise
+        raise click.ClickException(f"The plot {path} was not drawn: {error}") from None
+    require("matplotlib.pyplot", "plot").close(figure)

@@ -10,13 +10,29 @@ from typing import Any
 
 import click
 
-from histforge.formats.output import indented_json, replacing
+from histforge.errors import OutputError
+from histforge.formats.output import check_writable, indented_json, write_whole
 from histforge.result import Result, Table, cell_text
 
 _INPUTS = ("workspace", "patch", "patchset", "signals", "with_card", "scan_file", "archive")
 
+
+def writable(_: click.Context, parameter: click.Parameter, path: str | None) -> str | None:
+    """Refuse, as an option's callback and so before any work, a file that cannot be written."""
+    try:
+        if path is not None:
+            check_writable(path)
+    except OutputError as error:
+        raise click.BadParameter(str(error), param=parameter) from None
+    return path
+
+
 output_file_option = click.option(
-    "-o", "--output-file", type=click.Path(dir_okay=False), help="Write JSON to a file."
+    "-o",
+    "--output-file",
+    type=click.Path(dir_okay=False),
+    callback=writable,
+    help="Write JSON to a file.",
 )
 
 
@@ -26,11 +42,9 @@ def wants_json(choice: bool | None) -> bool:
 
 
 def check_output(path: str | None, option: str = "--output-file") -> None:
-    """Refuse, before any work, a result's file that cannot be written or that holds an input."""
+    """Refuse, before any work, a result's file that holds an input."""
     if path is None:
         return
-    if not Path(path).absolute().parent.is_dir():
-        raise click.BadParameter("its folder does not exist", param_hint=option)
     given = click.get_current_context().params
     values = (given.get(name) or () for name in _INPUTS)
     inputs = (file for value in values for file in ([value] if isinstance(value, str) else value))
@@ -60,12 +74,25 @@ def prints_result(command: Callable[..., Result]) -> Callable[..., None]:
 
 def write_json(value: Any, output_file: str | None = None) -> None:
     """Write JSON to a file, or else to stdout."""
-    text = indented_json(value)
-    if output_file:
-        with replacing(output_file) as draft:
-            draft.write_text(text + "\n", encoding="utf-8")
-    else:
-        click.echo(text)
+    write_text(indented_json(value) + "\n", output_file)
+
+
+def write_text(text: str, output_file: str | None = None) -> None:
+    """Write UTF-8 to a file. It goes to stdout if there is none, or if writing fails."""
+    if not output_file:
+        # Other text is for a program to read back, so it must not take the terminal's encoding.
+        click.echo(text if text.isascii() else text.encode("utf-8", "backslashreplace"), nl=False)
+        return
+    try:
+        write_whole(Path(output_file), [text])
+    except OutputError as error:
+        write_text(text)
+        raise printed_instead(error) from None
+
+
+def printed_instead(error: OutputError) -> click.ClickException:
+    """Return the error of a command that could not write its result, and has printed it."""
+    return click.ClickException(f"{error} The result was printed instead.")
 
 
 def print_table(table: Table) -> None:

@@ -26,10 +26,13 @@ from histforge.cli.output import (
     check_output,
     output_file_option,
     print_table,
+    printed_instead,
     prints_result,
     wants_json,
     write_json,
+    write_text,
 )
+from histforge.errors import OutputError
 from histforge.result import Result, Table
 
 _APPROVED_HOSTS = ("doi.org", "www.hepdata.net")
@@ -87,6 +90,7 @@ def _plane_options(command: Command) -> Command:
 @click.option("--batch-size", type=int, help="How many points are fitted together.")
 @click.option("--progress/--no-progress", default=None, help="[default: on a terminal]")
 @click.option("-o", "--output-file", "output", help="A JSON or CSV file, from which it resumes.")
+@click.option("--overwrite", is_flag=True, help="Discard stored results that are not replaced.")
 @_as_json
 @click.option("--csv", "as_csv", is_flag=True, help="Print CSV.")
 @plots(lambda result: _draw(result))
@@ -111,20 +115,28 @@ def scan(
     sources = (*signals, *patchset)
     if norm_uncertainty and not sources:
         raise click.UsageError("--norm-uncertainty needs a table of yields")
-    result = hf.scan(
-        source.path if source.is_archive else source.load(),
-        hf.load_signals(*sources, norm_uncertainty=norm_uncertainty) if sources else None,
-        region=region[0] if len(region) == 1 else region or None,
-        **options,
-    )
+    unwritten = None
+    try:
+        result = hf.scan(
+            source.path if source.is_archive else source.load(),
+            hf.load_signals(*sources, norm_uncertainty=norm_uncertainty) if sources else None,
+            region=region[0] if len(region) == 1 else region or None,
+            **options,
+        )
+    except OutputError as error:
+        if error.result is None:
+            raise
+        result, unwritten = error.result, error
     if as_csv:
-        click.echo(result.to_csv(), nl=False)
+        write_text(result.to_csv())
+    elif unwritten or (wants_json(as_json) and not options["output"]):
+        write_json(result.to_list())
     elif not wants_json(as_json):
         print_table(result.table()._replace(notes=()))
-    elif not options["output"]:
-        write_json(result.to_list())
     for note in result.notes:
         click.echo(f"Note: {note}", err=True)
+    if unwritten:
+        raise printed_instead(unwritten)
     if len(result.failed) == len(result):
         raise click.ClickException("No point has a result.")
     return result
@@ -170,7 +182,7 @@ def bins(source: Source, as_json: bool | None, as_csv: bool, **options: Any) -> 
     spec = spec.without(options["drop"])
     headings = headings_of(bins_of(spec))
     if as_csv:
-        click.echo(write_csv([["name", *headings], ["signal", *[0] * len(headings)]]), nl=False)
+        write_text(write_csv([["name", *headings], ["signal", *[0] * len(headings)]]))
     elif wants_json(as_json):
         write_json([{"channel": name, "bins": count} for name, count in bins_of(spec).items()])
     else:

@@ -6,10 +6,10 @@ import os
 import shutil
 import uuid
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from histforge.errors import InputError
+from histforge.errors import OutputError
 
 
 def indented_json(value: object) -> str:
@@ -21,13 +21,55 @@ def indented_json(value: object) -> str:
     )
 
 
+def is_stream(path: str | os.PathLike[str]) -> bool:
+    """Return whether a path is a pipe or a device, which is written to and not replaced."""
+    return os.path.exists(path) and not (os.path.isfile(path) or os.path.isdir(path))
+
+
+@contextmanager
+def writing(path: str | os.PathLike[str]) -> Iterator[None]:
+    """Turn the system's errors into one that names the file."""
+    try:
+        yield
+    except OSError as error:
+        cause, file = f"cannot be written: {error.strerror or error}", os.fspath(path)
+        raise OutputError.of(cause, "Give a path in a writable folder", file=file) from None
+
+
+@contextmanager
+def keeping(result: object) -> Iterator[None]:
+    """Hand a finished result to the caller in the error, if it cannot be written."""
+    try:
+        yield
+    except OutputError as error:
+        error.result = result
+        raise
+
+
+def check_writable(path: str | os.PathLike[str]) -> None:
+    """Refuse a file that could not be written, by trying beside it. Nothing is changed."""
+    with writing(path):
+        if is_stream(path):
+            return
+        target = Path(os.path.realpath(path))
+        if not target.parent.is_dir():
+            raise OSError("its folder does not exist")
+        if target.is_dir():
+            raise OSError("it is a folder")
+        with suppress(FileNotFoundError):
+            os.close(os.open(target, os.O_WRONLY))
+        draft = _draft_of(target)
+        draft.touch()
+        draft.unlink()
+
+
 @contextmanager
 def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
     """Yield a path to write to, whose content takes the place of `path` if all goes well."""
     target = Path(os.path.realpath(path))
-    draft = target.with_name(f".{uuid.uuid4().hex}.part")
-    try:
-        if os.path.exists(path) and not os.path.isfile(path):  # A pipe or a device.
+    draft = _draft_of(target)
+    with writing(path):
+        if is_stream(path):
             yield Path(path)
             return
         try:
@@ -37,9 +79,6 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
             draft.replace(target)
         finally:
             draft.unlink(missing_ok=True)
-    except OSError as error:
-        cause, file = f"cannot be written: {error.strerror or error}", os.fspath(path)
-        raise InputError.of(cause, "Give a path in a writable folder", file=file) from None
 
 
 def write_whole(path: Path, parts: Iterable[str]) -> None:
@@ -52,3 +91,7 @@ def write_whole(path: Path, parts: Iterable[str]) -> None:
         if draft.is_file():
             stream.flush()
             os.fsync(stream.fileno())
+
+
+def _draft_of(target: Path) -> Path:
+    return target.parent / f".{uuid.uuid4().hex}.part"

@@ -11,10 +11,12 @@ from functools import partial
 from html import escape
 from typing import TYPE_CHECKING, Any
 
+from pathlib import Path
+
 import histforge as hf
 from histforge.errors import FitError, HistforgeWarning, InputError, quantity
 from histforge.extras import require
-from histforge.formats.output import replacing
+from histforge.formats.output import check_writable, keeping, write_whole
 from histforge.plot import curves, parameters, stacks
 from histforge.result import Table, html_table
 
@@ -63,6 +65,8 @@ def report(
         toys: For the goodness of fit. The other arguments are those of `interval`.
     """
     pyplot = require("matplotlib.pyplot", "plot")
+    if path is not None:
+        check_writable(path)
     sections = _Sections(model, toys, seed, bounds, global_search).chosen()
     with pyplot.ioff():
         bodies = [_attempt(name, section) for name, section in sections.items()]
@@ -86,8 +90,8 @@ def report(
         ]
     )
     if path is not None:
-        with replacing(path) as draft:
-            draft.write_bytes(page.encode("utf-8", "backslashreplace"))
+        with keeping(page):
+            write_whole(Path(path), [page])
     return page
 
 

@@ -4,23 +4,38 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
-from dataclasses import dataclass, replace
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence, Sized
+from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import combinations
 from pathlib import Path
 from typing import Any, SupportsIndex
 
-from histforge.errors import InputError, quantity, suggest
+from histforge.errors import InputError, check_type, quantity, suggest
 from histforge.extras import require
 from histforge.formats import schema
 from histforge.formats.output import write_whole
 from histforge.formats.text import Source, read_json
 from histforge.inference.limits import SIGMA_QUANTILES
 from histforge.result import Result, Table, probability_text
+from histforge.scanning.matching import (
+    difference,
+    distinct_names,
+    identities,
+    is_generated,
+    settings_of,
+)
 from histforge.scanning.rows import FORMAT_VERSION, Row, noted, row_from_dict
 from histforge.scanning.spreadsheet import write_csv
 
 _SIGMA_SUFFIXES = ("_minus2", "_minus1", "", "_plus1", "_plus2")
+_TEST_COLUMNS = (
+    "CLs_obs",
+    *(f"CLs_exp{suffix}" for suffix in _SIGMA_SUFFIXES),
+    "mu_hat",
+    "p0",
+    "Z",
+)
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -30,23 +45,41 @@ class Scan(Result):
     Attributes:
         labels: What each of a point's values means, where that is known.
         limits: Whether upper limits were asked for.
+        settings: The statistical arguments of `scan` that the rows do not show, where known.
     """
 
     rows: tuple[Row, ...]
     labels: tuple[str, ...] = ()
     limits: bool = False
+    settings: Mapping[str, Any] = field(default_factory=dict)
 
     @staticmethod
     def best_of(scans: Mapping[str, Scan]) -> Scan:
-        """Return, for each point's name, the row of the region with the lowest expected CLs."""
-        candidates: dict[str, list[Row]] = {}
+        """Return, for each point, the row of the region with the lowest expected CLs.
+
+        Points are matched by name, or by their values where the names were generated. Scans with
+        different settings are refused.
+        """
+        check_type(scans, Mapping, "scans", "a dict of scans by region")
         for region, scan in scans.items():
-            for row in scan:
-                candidates.setdefault(row.name, []).append(replace(row, region=region))
+            check_type(scan, Scan, f"the scan of {region!r}", "the result of scan or load_scan")
+        labels = next((scan.labels for scan in scans.values() if scan.labels), ())
+        scans = {region: _in_order_of(labels, scan) for region, scan in scans.items()}
+        for (first, one), (second, other) in combinations(scans.items(), 2):
+            if mismatch := _mismatch(one, other):
+                cause, remedy = mismatch
+                raise InputError.of(f"the scans {first!r} and {second!r} {cause}", remedy)
+        candidates: dict[Hashable, list[Row]] = {}
+        for region, scan in scans.items():
+            for key, row in zip(identities(scan), scan, strict=True):
+                candidates.setdefault(key, []).append(replace(row, region=region))
+        rows = list(map(_best, candidates.values()))
+        names = distinct_names([row.name for row in rows])
         return Scan(
-            rows=tuple(map(_best, candidates.values())),
-            labels=next((scan.labels for scan in scans.values() if scan.labels), ()),
+            rows=tuple(replace(row, name=name) for row, name in zip(rows, names, strict=True)),
+            labels=labels,
             limits=any(scan.limits for scan in scans.values()),
+            settings=next((scan.settings for scan in scans.values() if scan.settings), {}),
         )
 
     @property
@@ -92,7 +125,7 @@ class Scan(Result):
 
     def to_list(self) -> list[dict[str, Any]]:
         """Return the rows as the command prints them."""
-        return [row.to_dict(self.labels, self.limits) for row in self.rows]
+        return list(self._dicts())
 
     def to_dict(self) -> dict[str, Any]:
         return {"format_version": FORMAT_VERSION, "labels": [*self.labels], "rows": self.to_list()}
@@ -108,8 +141,7 @@ class Scan(Result):
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write CSV if the name ends in .csv, and otherwise the JSON that `load_scan` reads."""
-        rows = (row.to_dict(self.labels, self.limits) for row in self.rows)
-        write_whole(Path(path), [self.to_csv()] if is_csv(path) else json_list(rows))
+        write_whole(Path(path), [self.to_csv()] if is_csv(path) else json_list(self._dicts()))
 
     def table(self) -> Table:
         regions = any(row.region for row in self.rows)
@@ -134,9 +166,15 @@ class Scan(Result):
     def _index(self) -> dict[object, Row]:
         return {key: row for row in reversed(self.rows) for key in (row.name, row.values)}
 
+    def _dicts(self) -> Iterator[dict[str, Any]]:
+        settings = {"settings": dict(self.settings)} if self.settings else {}
+        # In a row that is ok, a null would say that the limit does not exist.
+        return (row.to_dict(self.labels, self.limits and not row.ok) | settings for row in self)
+
     def _flat(self) -> list[Sequence[object]]:
         flat = [_columns(row) for row in self.rows]
         keys = dict.fromkeys(key for row in sorted(flat, key=len, reverse=True) for key in row)
+        keys |= dict.fromkeys(_TEST_COLUMNS)  # Also if every point failed.
         count = len(self.value_labels)
         return [["name", *self.value_labels, *keys]] + [
             [row.name, *row.values, *[None] * (count - len(row.values)), *map(columns.get, keys)]
@@ -154,6 +192,7 @@ def load_scan(source: Source | Scan) -> Scan:
         rows=tuple(map(row_from_dict, rows)),
         labels=tuple(rows[0]["labels"]),
         limits=any("limit_obs" in row for row in rows),
+        settings=rows[0].get("settings", {}),
     )
 
 
@@ -182,10 +221,52 @@ def json_list(rows: Iterable[Any]) -> Iterator[str]:
     yield "\n]\n"
 
 
+def _in_order_of(labels: tuple[str, ...], scan: Scan) -> Scan:
+    """Return the scan with its values in the order of these labels, if it has the same ones."""
+    if scan.labels == labels or sorted(scan.labels) != sorted(labels):
+        return scan
+    order = [scan.labels.index(label) for label in labels]
+    rows = tuple(
+        replace(row, values=tuple(row.values[i] for i in order))
+        if len(row.values) == len(order)
+        else row
+        for row in scan
+    )
+    return replace(scan, rows=rows, labels=labels)
+
+
+def _mismatch(one: Scan, other: Scan) -> tuple[str, str] | None:
+    """Return why two scans cannot be compared point by point, and the remedy."""
+
+    def settings(scan: Scan) -> dict[str, Any]:
+        shown = next((settings_of(row) for row in scan if row.ok), {})
+        return {**scan.settings, **shown, **({"limits": scan.limits} if shown else {})}
+
+    if reason := difference(settings(one), settings(other)):
+        return f"were made with different settings: {reason}", "Scan both with the same ones"
+    values = {row.name: row.values for row in other if row.values and not is_generated(row.name)}
+    for row in one:
+        if row.values and values.get(row.name, row.values) != row.values:
+            cause = f"give the point {row.name!r} the values {row.values} and {values[row.name]}"
+            return cause, "Give different points different names"
+    generated = [[row for row in scan if is_generated(row.name)] for scan in (one, other)]
+    if not all(generated):
+        return None
+    # Without values, only the position in two tables of one length says which point a row is.
+    by_position = [{row.name for row in rows if not row.values} for rows in generated]
+    counts_from_zero = any(names & {"signal", "signal0", "0"} for names in by_position)
+    has_other_labels = one.labels and other.labels and one.labels != other.labels
+    if has_other_labels or (counts_from_zero and by_position[0] != by_position[1]):
+        cause = "have points with neither names of their own nor values that can be compared"
+        return cause, "Give the points names, or values with the same labels"
+    return None
+
+
 def _best(rows: list[Row]) -> Row:
     best = min(rows, key=lambda row: row.cls.log_expected[2] if row.cls else float("inf"))
     missing = [f"Region {row.region!r} was left out: {row.status}" for row in rows if not row.ok]
-    return noted(best, *missing)
+    values = best.values or next((row.values for row in rows if row.values), ())
+    return noted(replace(best, values=values), *missing)
 
 
 def _columns(row: Row) -> dict[str, object]:

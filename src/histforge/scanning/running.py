@@ -12,13 +12,14 @@ from functools import partial
 from itertools import islice
 from typing import Any
 
-from histforge.errors import InputError
-from histforge.executors import count_workers, run_tasks
+from histforge.errors import InputError, check_count
+from histforge.executors import check_workers, count_workers, run_tasks
 from histforge.scanning.background import Background
 from histforge.scanning.batch import Settings, compute_rows
+from histforge.scanning.fingerprints import fingerprint, fingerprint_of_job
 from histforge.scanning.rows import Row
 from histforge.scanning.signals import Point, Signals
-from histforge.scanning.store import Store, fingerprint, fingerprint_of_job
+from histforge.scanning.store import Store
 from histforge.workspace.patch_files import PatchFile
 
 # Below the first a batch is mostly overhead; past the second it gains nothing.
@@ -37,8 +38,12 @@ class Runner:
     executor: Executor | None
     scheduler: str | None
     batch_size: int | None
-    store: Store | None
-    advance: Callable[[int], None]
+    store: Store | None = None
+    advance: Callable[[int], None] = lambda _: None
+
+    def __post_init__(self) -> None:
+        check_workers(self.workers, self.executor, self.scheduler)
+        check_count(self.batch_size, "a batch size")
 
     def rows(
         self, region: str, background: Background, signals: Signals, settings: Settings
@@ -83,8 +88,6 @@ class Runner:
 
     def _size(self, background: Background, count: int, workers: int | None) -> int:
         if self.batch_size is not None:
-            if self.batch_size < 1:
-                raise InputError.of(f"{self.batch_size} is not a batch size", "Give 1 or more")
             return self.batch_size
         kind, workers = _kind(background), workers or _BATCHES_FOR_A_CLUSTER
         least, most = _BATCH_SIZES[kind]

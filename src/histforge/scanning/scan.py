@@ -2,32 +2,57 @@
 
 from __future__ import annotations
 
+import numbers
 import os
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from concurrent.futures import Executor
+from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 
-from histforge.errors import InputError, suggest
+from histforge.errors import InputError, check_type, explaining_lack_of_memory, suggest
 from histforge.formats.names import as_names
 from histforge.inference.asymptotics import UpperStatistic
 from histforge.inference.hypothesis import Expectation
+from histforge.inference.limits import checked_quantiles
 from histforge.model.base import resolve_device
+from histforge.result import plain
 from histforge.scanning.background import Background, prepare
 from histforge.scanning.batch import Settings
 from histforge.scanning.cross_sections import CrossSections
+from histforge.scanning.fingerprints import fingerprint_of_backgrounds
 from histforge.scanning.results import Scan
+from histforge.scanning.rows import Row
 from histforge.scanning.running import Runner, progress_bar
+from histforge.scanning.scan_files import Plan
 from histforge.scanning.signals import Signals, load_signals
-from histforge.scanning.store import Store
+from histforge.scanning.store import open_store
 from histforge.scanning.yields import Yields
 from histforge.workspace import Patch
 from histforge.workspace.archive import Region, is_archive, open_archive
 
 Jobs = dict[str, tuple[Background, Signals]]
 
+_FLAG = (bool | np.bool_ | numbers.Integral | None, "True or False")
+_NAMES = (Iterable | None, "a name or a list of names")
+_ARGUMENT_TYPES: dict[str, tuple[Any, str]] = {
+    **dict.fromkeys(("limits", "global_search", "overwrite", "progress", "floor", "verify"), _FLAG),
+    **dict.fromkeys(("measurement", "poi"), (str | None, "a name")),
+    **dict.fromkeys(("statistic", "expected"), (str, "a name")),
+    "region": _NAMES,
+    "names": (Iterable, _NAMES[1]),
+    "drop": (Iterable, _NAMES[1]),
+    "patches": (Iterable | os.PathLike, "a list of patches"),
+    "quantiles": (Iterable | None, "a list of numbers"),
+    "output": (str | os.PathLike | None, "the path of a file"),
+    "device": (str | torch.device, "'cpu', 'cuda' or 'cuda:N'"),
+    "interpolation": (Mapping | None, "a dict such as {'normsys': 'code1'}"),
+}
 
+
+@explaining_lack_of_memory()
 def scan(
     workspace: Any,
     signals: Any = None,
@@ -43,6 +68,7 @@ def scan(
     names: Collection[str] = (),
     cross_sections: Any = None,
     output: str | os.PathLike[str] | None = None,
+    overwrite: bool = False,
     progress: bool | None = None,
     workers: int | None = None,
     executor: Executor | None = None,
@@ -73,12 +99,31 @@ def scan(
         cross_sections: By name or by leading values, as a dict or a file; or a function of the
             values. They imply `limits`.
         output: A JSON or CSV file. Finished points survive a kill, and the same call resumes.
+            A stored result stays until a good one replaces it.
+        overwrite: Whether the output may lose the stored results that this run does not replace.
         progress: Whether to show a bar on stderr; by default if that is a terminal.
         workers: Local processes; by default one per core, or one for a GPU.
         executor: A `concurrent.futures` executor to use in their place.
         scheduler: The address of a Dask scheduler to use in their place.
         batch_size: How many points are fitted together. The rest are arguments of `prepare`.
     """
+    for name, value in dict(locals()).items():
+        if name in _ARGUMENT_TYPES:
+            kind, wanted = _ARGUMENT_TYPES[name]
+            check_type(value, kind, name, wanted)
+    names, drop = _checked_names(names, "names"), _checked_names(drop, "drop")
+    if not isinstance(region, str | None):
+        region = _checked_names(region, "region")
+    settings = Settings(
+        mu=_number(mu, "mu"),
+        limits=bool(limits),
+        cl=_number(cl, "cl"),
+        quantiles=None if quantiles is None else tuple(_number(q, "a quantile") for q in quantiles),
+        statistic=statistic,
+        expected=expected,
+        global_search=bool(global_search),
+    )
+    runner = Runner(workers, executor, scheduler, batch_size)
     preparation: dict[str, Any] = {
         "measurement": measurement,
         "poi": poi,
@@ -91,33 +136,68 @@ def scan(
     }
     if executor is None and scheduler is None:
         resolve_device(workspace.device if isinstance(workspace, Background) else device)
-    store = None if output is None else Store(output)
-    jobs = _select(_jobs(workspace, signals, region, preparation), names)
-    sigmas = _cross_sections(cross_sections, [each for _, each in jobs.values()])
-    settings = Settings(
-        mu=float(mu),
-        limits=limits or sigmas is not None,
-        cl=float(cl),
-        quantiles=None if quantiles is None else tuple(quantiles),
-        statistic=statistic,
-        expected=expected,
-        global_search=global_search,
-    )
-    with progress_bar(sum(len(each) for _, each in jobs.values()), progress) as advance:
-        runner = Runner(workers, executor, scheduler, batch_size, store, advance)
-        scans = {
-            name: Scan(
-                rows=tuple(runner.rows(name, background, each, settings)),
-                labels=each.labels,
-                limits=settings.limits,
-            )
-            for name, (background, each) in jobs.items()
-        }
-    result = scans[""] if "" in scans else Scan.best_of(scans)
-    result = sigmas.attach(result) if sigmas else result
-    if store:
-        store.finish(result)
+    with open_store(output, overwrite) as store:
+        jobs = _select(_jobs(workspace, signals, region, preparation), names)
+        sigmas = _cross_sections(cross_sections, [each for _, each in jobs.values()])
+        settings = replace(settings, limits=settings.limits or sigmas is not None)
+        if store:
+            settings = store.with_stored_limits(settings)
+            store.begin(_plan(jobs, settings, sigmas is not None))
+        with progress_bar(sum(len(each) for _, each in jobs.values()), progress) as advance:
+            runner = replace(runner, store=store, advance=advance)
+            scans = {
+                name: Scan(
+                    rows=tuple(runner.rows(name, background, each, settings)),
+                    labels=each.labels,
+                    limits=settings.limits,
+                    settings=_recorded(settings),
+                )
+                for name, (background, each) in jobs.items()
+            }
+        result = scans[""] if "" in scans else Scan.best_of(scans)
+        result = sigmas.attach(result) if sigmas else result
+        if store:
+            store.finish(result)
     return result
+
+
+def _number(value: Any, name: str) -> float:
+    value = value.item() if getattr(value, "shape", None) == () else value
+    check_type(value, numbers.Real, name, "a number")
+    return float(value)
+
+
+def _checked_names(given: Any, name: str) -> tuple[str, ...]:
+    names = as_names(given)
+    for each in names:
+        check_type(each, str, f"an entry of {name}", _NAMES[1])
+    return names
+
+
+def _recorded(settings: Settings) -> dict[str, Any]:
+    """Return the settings that a row's own keys do not give."""
+    shown = ("mu", "limits", "cl", "quantiles")
+    return plain({key: value for key, value in vars(settings).items() if key not in shown})
+
+
+def _plan(jobs: Jobs, settings: Settings, cross_sections: bool) -> Plan:
+    chosen = _recorded(settings) | {"mu": settings.mu}
+    if settings.limits:
+        quantiles = checked_quantiles(settings.cl, settings.quantiles)
+        chosen |= {"cl": settings.cl, "quantiles": list(quantiles)}
+    points = {
+        point.name: Row(name=point.name, values=point.values)
+        for _, signals in jobs.values()
+        for point in signals
+    }
+    return Plan(
+        points=list(points.values()),
+        labels=next((signals.labels for _, signals in jobs.values() if signals.labels), ()),
+        settings=chosen,
+        backgrounds=fingerprint_of_backgrounds(background for background, _ in jobs.values()),
+        limits=settings.limits,
+        cross_sections=cross_sections,
+    )
 
 
 def _jobs(workspace: Any, signals: Any, region: Any, preparation: dict[str, Any]) -> Jobs:

@@ -95,15 +95,17 @@ class Sheet:
             raise InputError.of("the table has no rows", "Add a row per point", file=self.file)
 
 
+def as_text(cell: str) -> str:
+    """Return a cell that a spreadsheet does not run as a formula."""
+    return f"'{cell}" if cell.lstrip(" ").startswith(_FORMULA_STARTS) else cell
+
+
 def write_csv(rows: Iterable[Sequence[object]]) -> str:
     """Return CSV in which no text runs as a formula."""
-
-    def safe(cell: object) -> object:
-        is_formula = isinstance(cell, str) and cell.lstrip(" ").startswith(_FORMULA_STARTS)
-        return f"'{cell}" if is_formula else cell
-
     stream = io.StringIO()
-    csv.writer(stream, lineterminator="\n").writerows(map(safe, row) for row in rows)
+    csv.writer(stream, lineterminator="\n").writerows(
+        [as_text(cell) if isinstance(cell, str) else cell for cell in row] for row in rows
+    )
     return stream.getvalue()
 
 

@@ -1,135 +1,128 @@
-"""The output file of a scan, and the journal that lets a killed scan resume.
+"""The rows of a scan on disk: those to reuse, those just finished, and the final table.
 
 Every stored row carries a fingerprint of all its inputs, and is only reused under the same one.
 """
 
 from __future__ import annotations
 
-import hashlib
-import json
 import os
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
-from histforge import __version__
-from histforge.errors import HistforgeWarning, InputError
-from histforge.formats.lowered import SpecReading
-from histforge.formats.output import write_whole
-from histforge.formats.text import parse_json, read_bytes
-from histforge.scanning.background import Background
+import filelock
+
+from histforge.errors import HistforgeWarning, InputError, OutputError, quantity
+from histforge.formats.output import check_writable, is_stream, keeping, writing
+from histforge.inference.limits import SIGMA_QUANTILES
 from histforge.scanning.batch import Settings
-from histforge.scanning.results import Scan, checked_rows, is_csv, json_list
+from histforge.scanning.journal import Entry, Journal
+from histforge.scanning.results import Scan
 from histforge.scanning.rows import OK, Row, row_from_dict
-from histforge.scanning.signals import Point
-from histforge.scanning.yields import Yields
-from histforge.workspace.patch_files import PatchFile
+from histforge.scanning.scan_files import OUTDATED, Plan, ScanFile
 
 
-def fingerprint_of_job(background: Background, settings: Settings) -> str:
-    """Return a hash of everything but the point that decides a row."""
-    workspace = background.workspace
-    reading = workspace.reading
-    content = repr(reading.specs) if isinstance(reading, SpecReading) else workspace.digest()
-    choices = [background.measurement, background.poi, sorted(background.drop), background.verify]
-    patches = [patch.operations for patch in background.patches]
-    likelihood = [content, choices, patches, background.interpolation, background.floor]
-    return _hash(__version__, likelihood, vars(settings))
-
-
-def fingerprint(job: str, point: Point) -> str:
-    """Return a hash of everything that decides a row."""
-    content: Any
-    if isinstance(point, Yields):
-        content = [point.yields, point.uncertainties, point.norm_uncertainty]
-    elif isinstance(point, PatchFile):
-        content = point.content and hashlib.sha256(point.content).hexdigest()
-    else:
-        content = [point.operations, dict(point.digests)]
-    return _hash(job, point.name, point.values, content)
+@contextmanager
+def open_store(path: str | os.PathLike[str] | None, overwrite: bool) -> Iterator[Store | None]:
+    """Yield the store of an output file, if there is one, which no other run can open meanwhile."""
+    if path is None or is_stream(path):
+        yield None if path is None else Store(Path(path), overwrite)
+        return
+    check_writable(path)
+    target = Path(os.path.realpath(path))
+    lock = filelock.FileLock(target.with_name(f".{target.name}.lock"), blocking=False)
+    with writing(path):
+        try:
+            lock.acquire()
+        except filelock.Timeout:
+            remedy = "Wait for it to end, or name another output file"
+            raise InputError.of("another scan is writing to it", remedy, file=str(path)) from None
+    try:
+        yield Store(Path(path), overwrite)
+    finally:
+        # While it is still held, so that no run can have locked the file that goes.
+        with suppress(OSError):
+            os.unlink(lock.lock_file)
+        lock.release()
 
 
 class Store:
-    """The rows that are on disk already, and the place for new ones."""
+    """The rows that are on disk already, and the place for new ones.
 
-    def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.path = Path(path)
-        self.journal = self.path.with_name(f"{self.path.name}.partial")
-        if self.path.is_dir() or not self.path.absolute().parent.is_dir():
-            remedy = "Name a file in a folder that exists"
-            raise InputError.of("cannot be written", remedy, file=str(path))
+    Args:
+        overwrite: Whether stored results that this run does not replace may be discarded.
+    """
+
+    def __init__(self, path: Path, overwrite: bool) -> None:
+        self._file, self._overwrite = ScanFile.at(path), overwrite
+        self._journal = None if is_stream(path) else Journal(path.with_name(f"{path.name}.partial"))
+        self._journalled = [entry for entry in self._journal or () if entry["status"] == OK]
         self._stored = {
-            row["fingerprint"]: row_from_dict(row)
-            for row in (*self._finished(), *self._journalled())
-            if row["status"] == OK and "fingerprint" in row
+            entry["fingerprint"]: entry for entry in (*self._file.reusable, *self._journalled)
         }
+        if overwrite:
+            self._file.entries, self._journalled = [], []
         self._fingerprints: dict[tuple[str, str], str] = {}
+        self._backgrounds, self._has_warned = "", False
+
+    def with_stored_limits(self, settings: Settings) -> Settings:
+        """Return settings that find limits if the stored rows have them, so that none is lost."""
+        entries = (*self._journalled, *self._file.entries)
+        stored = next((e for e in entries if "quantiles" in e and e["status"] == OK), None)
+        if settings.limits or stored is None:
+            return settings
+        quantiles = tuple(stored["quantiles"])
+        given = None if quantiles == SIGMA_QUANTILES else quantiles
+        return replace(settings, limits=True, cl=stored["cl"], quantiles=given)
+
+    def begin(self, plan: Plan) -> None:
+        """Refuse, before any fit, a run whose rows cannot join the stored ones."""
+        self._file.check(plan)
+        self._backgrounds = plan.backgrounds
 
     def recall(self, region: str, name: str, fingerprint: str) -> Row | None:
         """Return the stored row with these inputs, if there is one."""
         self._fingerprints[region, name] = fingerprint
-        row = self._stored.get(fingerprint)
-        return row and replace(row, region="", cross_section=None)
+        if (entry := self._stored.get(fingerprint)) is None:
+            return None
+        row = row_from_dict(entry | {"notes": [n for n in entry["notes"] if n != OUTDATED]})
+        return replace(row, region="", cross_section=None)
 
     def record(self, region: str, rows: Sequence[Row]) -> None:
-        """Put the rows of a batch on disk, all or none."""
-        line = json.dumps([self._entry(row, region) for row in rows])
-        with self.journal.open("a", encoding="utf-8") as stream:
-            stream.write(f"\n{line}\n")  # The first break ends what a kill may have cut short.
-            stream.flush()
-            os.fsync(stream.fileno())
+        """Put the rows of a batch on disk. A full disk does not stop the fits."""
+        if self._journal is None:
+            return
+        entries = [row.to_dict() | self._marks(region, row) | {"region": region} for row in rows]
+        try:
+            self._journal.append(entries)
+        except OSError as error:
+            if not self._has_warned:
+                _warn(f"{self._journal.path}: {error.strerror}, so a kill would lose rows.")
+            self._has_warned = True
 
     def finish(self, scan: Scan) -> None:
-        """Write the whole table, and remove the journal."""
-        if is_csv(self.path):
-            scan.save(self.path)
-        else:
-            rows = (self._entry(row, row.region, scan.labels, scan.limits) for row in scan)
-            write_whole(self.path, json_list(rows))
-        self.journal.unlink(missing_ok=True)
-        if stale := len(self._stored.keys() - self._fingerprints.values()):
-            warnings.warn(
-                f"{self.path}: the inputs have changed, so {stale} stored rows were not used.",
-                HistforgeWarning,
-                stacklevel=3,
-            )
+        """Write the table, and leave in the journal only what the table does not replace."""
+        with keeping(scan):
+            kept = self._file.update(scan, [self._marks(row.region, row) for row in scan])
+        replaced = {row.name for row in scan if row.ok}
+        if self._journal is not None:
+            with suppress(OSError, OutputError):  # A journal that stays is only read again.
+                self._journal.keep_only([e for e in self._journalled if e["name"] not in replaced])
+        used = set(self._fingerprints.values())
+        stale = [e for key, e in self._stored.items() if key not in used and e["name"] in replaced]
+        if stale:
+            cause = f"the inputs have changed, so {len(stale)} stored rows were replaced"
+            _warn(f"{self._file.path}: {cause}.")
+        if kept:
+            points = f"{quantity(len(kept), 'point')} that failed now, such as {kept[0]!r}"
+            _warn(f"{self._file.path} keeps the earlier results of {points}.")
 
-    def _entry(self, row: Row, region: str, *form: Any) -> dict[str, Any]:
-        return row.to_dict(*form) | {"fingerprint": self._fingerprints[region, row.name]}
-
-    def _finished(self) -> list[dict[str, Any]]:
-        file = str(self.path)
-        content = read_bytes(self.path) if self.path.is_file() else b""
-        if not content.strip():
-            return []
-        if is_csv(self.path):
-            header = content.splitlines()[0].split(b",")
-            if header[0] == b"name" and b"status" in header:
-                return []
-        elif content.lstrip().startswith(b"[") and b'"format_version"' in content:
-            return checked_rows(parse_json(content, file), file)
-        cause = "exists and is not the output of a scan, so it is not overwritten"
-        raise InputError.of(cause, "Remove it, or name another output file", file=file)
-
-    def _journalled(self) -> Iterable[dict[str, Any]]:
-        if not self.journal.exists():
-            return
-        with self.journal.open("rb") as stream:
-            for line in stream:
-                try:
-                    batch = json.loads(line)
-                except ValueError:  # Cut short by a kill, so the batch is fitted again.
-                    continue
-                yield from checked_rows(batch, str(self.journal))
+    def _marks(self, region: str, row: Row) -> Entry:
+        fingerprint = self._fingerprints.get((region, row.name), "")
+        return {"fingerprint": fingerprint, "backgrounds": self._backgrounds}
 
 
-def _hash(*values: Any) -> str:
-    def plain(value: Any) -> Any:
-        if hasattr(value, "tolist"):
-            return value.tolist()
-        return dict(value) if hasattr(value, "items") else repr(value)
-
-    text = json.dumps(values, default=plain, skipkeys=True)
-    return hashlib.sha256(text.encode()).hexdigest()[:32]
+def _warn(message: str) -> None:
+    warnings.warn(message, HistforgeWarning, stacklevel=4)
