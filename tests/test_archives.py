@@ -1,5 +1,8 @@
+import gzip
+import importlib
 import io
 import json
+import mimetypes
 import tarfile
 import threading
 import zipfile
@@ -42,28 +45,56 @@ def archive(tmp_path):
     return write
 
 
+def quality(accept, mimetype):
+    """Return the weight that an Accept header gives a type; its most specific entry counts."""
+    entries = (entry.strip().partition(";q=") for entry in accept.split(","))
+    weights = {name: float(weight or 1) for name, _, weight in entries}
+    names = (mimetype, mimetype.split("/")[0] + "/*", "*/*")
+    return next((weights[name] for name in names if name in weights), 0)
+
+
 @pytest.fixture
 def hepdata(monkeypatch, tmp_path):
-    """A resolver that redirects to a landing page, which gives the file only if asked for it."""
+    """A resolver that redirects to a landing page, which negotiates as HEPData's does.
+
+    The page sends its file if the type guessed from the file's name has the weight 1, else JSON-LD
+    if that has, else HTML if that is accepted at all, and else 406. A record's page has no file.
+    """
+
+    def answer(path, accept):
+        if path == f"/{DOI}":
+            return 302, b""
+        if server.troubles:
+            return server.troubles.pop(0), b'{"message": "Try again"}'
+        if path not in ("/landing", "/record"):
+            return 404, b"<html></html>"
+        mimetype = mimetypes.guess_type(server.filename)[0] or "text/plain"
+        if path == "/landing" and quality(accept, mimetype) >= 1:
+            return 200, server.content
+        if quality(accept, "application/ld+json") >= 1:
+            return 200, b'{"@context": "http://schema.org", "@type": "Dataset"}'
+        if path == "/record" or quality(accept, "text/html"):
+            return 200, b"<html></html>"
+        return 406, json.dumps({"msg": "Not acceptable", "file_mimetype": mimetype}).encode()
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
             server.requests.append(self.path)
-            wanted = self.headers["Accept"] == "application/x-tar, application/zip"
-            body = server.content if wanted and self.path == "/landing" else b"<html></html>"
-            self.send_response(
-                {f"/{DOI}": 302, "/landing": 200, "/record": 200}.get(self.path, 404)
-            )
+            status, body = answer(self.path, self.headers["Accept"])
+            self.send_response(status)
             self.send_header("Location", "/landing")
-            self.send_header("Content-Length", str(len(body)))
+            self.send_header("Content-Length", str(len(body) + server.missing * (status == 200)))
             self.end_headers()
             self.wfile.write(body)
 
         def log_message(self, *_):
             pass
 
+    module = importlib.import_module("histforge.workspace.download")
+    monkeypatch.setattr(module, "_BACKOFF_SECONDS", 0)
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.requests, server.content = [], pack(ONE)
+        server.filename, server.troubles, server.missing = "likelihoods.tar.gz", [], 0
         server.url = f"http://127.0.0.1:{server.server_port}"
         monkeypatch.setenv("HISTFORGE_DOI_RESOLVER", server.url)
         monkeypatch.setenv("HISTFORGE_CACHE", str(tmp_path / "cache"))
@@ -75,6 +106,7 @@ def hepdata(monkeypatch, tmp_path):
 
 @pytest.mark.parametrize("kind", ["tar", "zip"])
 def test_a_doi_is_downloaded_once_and_scanned_in_every_form(hepdata, tmp_path, command, kind):
+    hepdata.filename = f"likelihoods.{kind}"
     hepdata.content, wanted = pack(ONE, kind), hf.scan(background(), YIELDS)
     folder = command("download", DOI, tmp_path / "out").stdout.strip()
     assert sorted(p.name for p in (tmp_path / "out").iterdir()) == [
@@ -106,6 +138,56 @@ def test_a_failed_download_is_explained_and_not_cached(hepdata, tmp_path):
         with pytest.raises(hf.InputError, match=cause):
             hf.download(f"{hepdata.url}/{path}")
     assert not list((tmp_path / "cache").iterdir())
+
+
+@pytest.mark.parametrize("filename", ["bkg.json", "bkg.json.gz", "bkg.hs3"])
+def test_a_bare_workspace_is_downloaded(hepdata, tmp_path, filename):
+    workspace = hf.load(background()).patch(patch(YIELDS["m300_0"]))
+    document = (hf.convert(workspace, "hs3") if "hs3" in filename else workspace).to_dict()
+    text = json.dumps(document).encode()
+    hepdata.filename = filename
+    hepdata.content = gzip.compress(text) if filename.endswith(".gz") else text
+    assert (hf.download(DOI, tmp_path / "out") / "workspace.json").read_bytes() == text
+    (region,) = hf.open_archive(DOI)
+    assert region.workspace.to_dict() == document
+
+
+@pytest.mark.parametrize(
+    ("content", "missing", "cause"),
+    [
+        (json.dumps(background())[:-9].encode(), 0, "not valid JSON"),
+        (gzip.compress(json.dumps(background()).encode())[:-9], 0, "cannot be read"),
+        (b'{"success": false, "message": "No such resource"}', 0, "not with a likelihood"),
+        (json.dumps(background()).encode(), 5, "cannot be downloaded"),
+    ],
+    ids=["cut JSON", "cut gzip", "error body", "dropped connection"],
+)
+def test_only_a_whole_likelihood_is_cached(hepdata, tmp_path, content, missing, cause):
+    hepdata.filename, hepdata.content, hepdata.missing = "bkg.json", content, missing
+    with pytest.raises(hf.InputError, match=cause):
+        hf.download(DOI)
+    assert not list((tmp_path / "cache").iterdir())
+
+
+def test_a_busy_server_is_asked_again_but_not_for_ever(hepdata, tmp_path):
+    hepdata.troubles = [503] * 50
+    with pytest.raises(hf.InputError, match="503"):
+        hf.download(DOI)
+    assert hepdata.requests.count("/landing") == 5
+    assert not list((tmp_path / "cache").iterdir())
+    hepdata.troubles = [429, 500, 502]
+    assert json.loads((hf.download(DOI) / "bkg.json").read_text()) == background()
+
+
+def test_thousands_of_links_unpack_their_targets_once(archive, monkeypatch):
+    opened, real = [], tarfile.TarFile.extractfile
+    monkeypatch.setattr(
+        tarfile.TarFile, "extractfile", lambda *given: opened.append(given[1].name) or real(*given)
+    )
+    links = {f"link{index}": ("ab"[index % 2],) for index in range(4000)}
+    files = packed.read_files(archive(links | {"a": 0, "b": 1}))
+    assert [files[name] for name in links] == [b"0", b"1"] * 2000
+    assert opened == ["a", "b", "a", "b"]
 
 
 def test_contrib_download_keeps_the_flags_of_pyhf(hepdata, tmp_path, command):

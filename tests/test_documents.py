@@ -262,8 +262,7 @@ def test_a_bad_patch_is_explained(operation, cause):
         hf.load(two_bin()).patch([operation])
 
 
-def test_a_patch_that_doubles_and_doubles_is_stopped(monkeypatch):
-    monkeypatch.setattr("histforge.workspace.patch.MAX_COPIED_VALUES", 10_000)
+def test_a_patch_that_doubles_and_doubles_is_stopped():
     with pytest.raises(hf.InputError, match="copies more than"):
         hf.load(two_bin()).patch([{"op": "copy", "from": "/channels", "path": "/channels/-"}] * 60)
 

@@ -55,7 +55,7 @@ def test_every_form_of_yields_equals_the_patches(signals):
         CSV.replace("3.5", '"3,5"').replace("0.5", '"0,5"').replace("2.5", '"2,5"'),
         pd.read_csv(io.StringIO(CSV)).to_csv(),
         "name,m1,channel,bin,yield\na,300,CR,0,2\na,300,SR,1,6\na,300,SR,0,9\nb,400,SR,0,4\n"
-        "b,400,SR,1,3.5\nc,400,CR,0,0.5\nc,400,SR,0,2.5\n",
+        "b,400,SR,1,3.5\nb,400,CR,0,0\nc,400,CR,0,0.5\nc,400,SR,0,2.5\nc,400,SR,1,0\n",
     ],
 )
 def test_csv_is_read_as_spreadsheets_save_it(text):

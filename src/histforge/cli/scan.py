@@ -174,8 +174,8 @@ def regions(archive: str) -> Result:
 @click.option("--csv", "as_csv", is_flag=True, help="Print a table of yields to fill in.")
 def bins(source: Source, as_json: bool | None, as_csv: bool, **options: Any) -> None:
     """List the channels and bins that a signal's yields fill."""
+    from histforge.scanning.headings import headings_of
     from histforge.scanning.spreadsheet import write_csv
-    from histforge.scanning.table import headings_of
     from histforge.scanning.yields import bins_of
 
     spec = source.load(options["region"]).reading.spec(options["measurement"], options["poi"])

@@ -6,26 +6,31 @@ import json
 import reprlib
 from collections.abc import Callable, Container, Iterable
 from functools import cache
-from importlib.resources import files
 from itertools import islice
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import jsonschema_rs
 
-from histforge.errors import InputError, Problem, suggest
+from histforge.errors import InputError, Problem, explaining_lack_of_memory, suggest
 from histforge.formats.text import check_depth
 
 if TYPE_CHECKING:
     from jsonschema import ValidationError
 
 MOST_PROBLEMS_SOUGHT = 200
+_PACKAGE = Path(__file__).resolve().parents[1]
+# A wheel has the schemas inside the package, and a checkout has them beside src/.
+_FOLDER = (
+    _PACKAGE / "schemas" if (_PACKAGE / "schemas").is_dir() else _PACKAGE.parents[1] / "schemas"
+)
 
 
 @cache
 def load_schema(name: str) -> dict[str, Any]:
     """Return a shipped schema; "workspace#sample" is one definition of a schema."""
     name, _, definition = name.partition("#")
-    schema = json.loads((files("histforge") / "schemas" / f"{name}.json").read_bytes())
+    schema = json.loads((_FOLDER / f"{name}.json").read_bytes())
     if name == "patchset":  # Embedded, so that no validator has a reference to retrieve.
         schema["$defs"]["patch"] = load_schema("patch")
     if definition:
@@ -47,9 +52,11 @@ def validate(value: Any, schema: str, file: str) -> None:
         return
     import jsonschema  # Slow to import, and only needed for bad input.
 
-    check_depth(value, file)
-    errors = jsonschema.Draft202012Validator(load_schema(schema)).iter_errors(value)
-    if problems := [_explain(error, file) for error in islice(errors, MOST_PROBLEMS_SOUGHT)]:
+    with explaining_lack_of_memory(file):
+        check_depth(value, file)
+        errors = jsonschema.Draft202012Validator(load_schema(schema)).iter_errors(value)
+        problems = [_explain(error, file) for error in islice(errors, MOST_PROBLEMS_SOUGHT)]
+    if problems:
         raise InputError(*dict.fromkeys(problems))
 
 

@@ -16,7 +16,7 @@ from contextlib import contextmanager
 from functools import partial
 from typing import IO, Any
 
-from histforge.errors import InputError
+from histforge.errors import InputError, explaining_lack_of_memory
 
 MAX_BYTES = 2**30
 MAX_DEPTH = 64
@@ -87,7 +87,7 @@ def decoded(content: bytes, file: str, remedy: str) -> str:
 def parse_json(content: bytes, file: str) -> Any:
     """Return the value of a JSON text."""
     try:
-        with collector_paused():
+        with collector_paused(), explaining_lack_of_memory(file):
             return json.loads(content, object_pairs_hook=partial(_object, file=file))
     except InputError:
         raise
@@ -140,11 +140,12 @@ def _plain(value: Any) -> Any:
 
 def _read_within_limit(stream: IO[Any] | gzip.GzipFile, file: str) -> bytes:
     blocks, size = [], 0
-    while block := stream.read(2**24):
-        blocks.append(block.encode() if isinstance(block, str) else block)
-        size += len(block)
-        check_size(size, file)
-    return b"".join(blocks)
+    with explaining_lack_of_memory(file):
+        while block := stream.read(2**24):
+            blocks.append(block.encode() if isinstance(block, str) else block)
+            size += len(block)
+            check_size(size, file)
+        return b"".join(blocks)
 
 
 def check_size(size: int, file: str) -> None:

@@ -84,18 +84,22 @@ def _draw_points(ax: Axes, plane: Plane, cl: float) -> None:
 
 
 def _limits(plane: Plane) -> tuple[list[float], str]:
-    on_sigma = [row.cross_section_limits[0] for row in plane.rows if row.cross_section_limits]
-    if len(on_sigma) == len(plane.rows):
-        return on_sigma, "cross section"
-    if limits := [row.limit for row in plane.rows if row.limit]:
-        return [limit.observed for limit in limits], limits[0].poi
-    raise InputError.of("this scan has no limits to colour by", "Scan with --limits or limits=True")
+    """Return the observed limit of each point, which is infinite if it has none, and its name."""
+    limited = [row for row in plane.rows if row.limit and np.isfinite(row.limit.observed)]
+    if not limited:
+        remedy = "Scan with --limits or limits=True"
+        raise InputError.of("this scan has no limits to colour by", remedy)
+    if all(row.cross_section_limits for row in limited):
+        return [(row.cross_section_limits or [np.inf])[0] for row in plane.rows], "cross section"
+    poi = next(row.limit.poi for row in limited if row.limit)
+    return [row.limit.observed if row.limit else np.inf for row in plane.rows], poi
 
 
 def _draw_limits(ax: Axes, plane: Plane, limits: list[float], name: str) -> None:
     surface = 10 ** plane.surface(np.log10(limits))
-    mesh = ax.pcolormesh(
-        *plane.mesh, surface, norm="log", cmap="YlGnBu", alpha=0.6, rasterized=True
-    )
+    # Cells beside a point with no limit are blank, which may be all of them.
+    finite = [limit for limit in limits if np.isfinite(limit)]
+    scale: dict[str, Any] = {"norm": "log", "vmin": min(finite), "vmax": max(finite)}
+    mesh = ax.pcolormesh(*plane.mesh, surface, cmap="YlGnBu", alpha=0.6, rasterized=True, **scale)
     mesh.set_zorder(0)
     ax.figure.colorbar(mesh, ax=ax, label=f"Observed limit on {label(name)}")

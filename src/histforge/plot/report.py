@@ -9,9 +9,8 @@ import warnings
 from collections.abc import Callable, Iterator
 from functools import partial
 from html import escape
-from typing import TYPE_CHECKING, Any
-
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import histforge as hf
 from histforge.errors import FitError, HistforgeWarning, InputError, quantity

@@ -16,6 +16,7 @@ from histforge.errors import HistforgeWarning, InputError, suggest
 from histforge.extras import require
 from histforge.inference.limits import checked_quantiles
 from histforge.result import Result, Table, plain
+from histforge.scanning.matching import check_lined_up
 from histforge.scanning.results import Scan, load_scan
 from histforge.scanning.rows import Row
 
@@ -44,6 +45,8 @@ class Plane:
             "" if callable(a) else scan.value_labels[self._position(a)] for a in (x, y)
         )
         places = np.array([[self._value(row, a) for a in (x, y)] for row in rows]).reshape(-1, 2)
+        if not scan.labels:
+            check_lined_up(rows, "Give the points their values, or names of one pattern")
         self._check_distinct(rows, places)
         ok = np.array([row.ok for row in rows], dtype=bool)
         self.rows, self.points, self.failed = [r for r in rows if r.ok], places[ok], places[~ok]

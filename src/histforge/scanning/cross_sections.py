@@ -11,12 +11,12 @@ from typing import Any
 
 from histforge.errors import HistforgeWarning, InputError, suggest
 from histforge.formats.text import first_character, name_of, parse_json, read_bytes
+from histforge.scanning.headings import CROSS_SECTION, keyword, suggests_uncertainty
+from histforge.scanning.matching import Named, check_lined_up
 from histforge.scanning.results import Scan
-from histforge.scanning.rows import Row
+from histforge.scanning.signals import Signals
 from histforge.scanning.spreadsheet import Sheet
-from histforge.scanning.table import CROSS_SECTION, keyword
-
-_HEADINGS = (CROSS_SECTION, "xsec")
+from histforge.workspace.patch_files import PatchFile
 
 
 class CrossSections:
@@ -37,7 +37,17 @@ class CrossSections:
             for key, value in table.items()
         }
 
-    def positions(self, labels: tuple[str, ...]) -> list[int]:
+    def check(self, signals: Signals) -> None:
+        """Refuse before the fits what `attach` would refuse after them."""
+        positions = self._positions(signals.labels)
+        if any(isinstance(key, tuple) for key in self.table):
+            unnamed = (point for point in signals if point.name not in self.table)
+            check_lined_up(unnamed, "Give the cross sections by name, or the points their values")
+        for point in signals if self.function else ():
+            if not isinstance(point, PatchFile):  # Which may turn out to have values of its own.
+                self._of(point, positions)
+
+    def _positions(self, labels: tuple[str, ...]) -> list[int]:
         """Return which of a point's values each column of the file holds."""
         if not labels:
             return list(range(len(self.columns)))
@@ -49,16 +59,21 @@ class CrossSections:
 
     def attach(self, scan: Scan) -> Scan:
         """Return the scan with a cross section in each row that has one."""
-        positions = self.positions(scan.labels)
+        positions = self._positions(scan.labels)
         rows = tuple(replace(row, cross_section=self._of(row, positions)) for row in scan)
         if missing := [row.name for row in rows if row.cross_section is None]:
             message = f"{len(missing)} points have no cross section, such as {missing[0]!r}."
             warnings.warn(message, HistforgeWarning, stacklevel=3)
         return replace(scan, rows=rows)
 
-    def _of(self, row: Row, positions: list[int]) -> float | None:
+    def _of(self, row: Named, positions: list[int]) -> float | None:
         if self.function:
-            return self._checked(self.function(*row.values), row.name)
+            try:
+                value = self.function(*row.values)
+            except (TypeError, LookupError) as error:
+                cause = f"the function gives no cross section for {row.name!r}: {error!r}"
+                raise InputError.of(cause, f"Make it take the values {row.values}") from error
+            return self._checked(value, row.name)
         values = row.values
         if positions:
             values = tuple(values[index] for index in positions if index < len(values))
@@ -79,17 +94,27 @@ class CrossSections:
             return parse_json(content, self.file)
         sheet = Sheet(content, self.file, _is_header, "name,cross_section")
         keys = [keyword(heading) for heading in sheet.header]
-        column = next(index for index, key in enumerate(keys) if key in _HEADINGS)
-        others = [] if "name" in keys else [index for index in range(len(keys)) if index != column]
+        if keys.count(CROSS_SECTION) > 1:
+            raise InputError.of("has two columns of cross sections", "Remove one", file=self.file)
+        column = keys.index(CROSS_SECTION)
+        sheet.refuse_percentages([column])
+        # Published tables give the theory's uncertainty too, which has no part in a limit.
+        others = [
+            index
+            for index, heading in enumerate(sheet.header)
+            if index != column and "name" not in keys and not suggests_uncertainty(heading)
+        ]
+        if not (others or "name" in keys):
+            remedy = "Add the column 'name', or one with the points' values"
+            raise InputError.of("no column says which point a row is for", remedy, file=self.file)
         self.columns = [sheet.header[index] for index in others]
         table: dict[Any, float] = {}
         for (line, cells), row in zip(sheet.rows, sheet.numbers([column, *others]), strict=True):
             key = tuple(row[1:]) or cells[keys.index("name")]
             if table.setdefault(key, row[0]) != row[0]:
-                cause, pointer = f"{key!r} has two cross sections", f"line {line}"
-                raise InputError.of(cause, "Remove one", file=self.file, pointer=pointer)
+                raise sheet.error(f"{key!r} has two cross sections", "Remove one", line)
         return table
 
 
 def _is_header(cells: list[str]) -> bool:
-    return sum(map(bool, cells)) > 1 and any(keyword(cell) in _HEADINGS for cell in cells)
+    return sum(map(bool, cells)) > 1 and any(keyword(cell) == CROSS_SECTION for cell in cells)

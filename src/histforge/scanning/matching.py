@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any, Protocol
 
+from histforge.errors import InputError
 from histforge.scanning.rows import Row
 
 # The rows of an array or of a table without names get these, and a DataFrame's get its index.
@@ -28,12 +29,17 @@ def is_generated(name: str) -> bool:
     return bool(_GENERATED.fullmatch(name))
 
 
+def identity(name: str, values: Sequence[float | str]) -> Hashable:
+    """Return what identifies a point: its name, or its values if the name was generated."""
+    return tuple(values) if values and is_generated(name) else name
+
+
 def identities(points: Iterable[Named]) -> list[Hashable]:
-    """Return what identifies each point: its name, or its values if the name was generated."""
+    """Return a key for each point. Those with one identity are told apart by their order."""
     seen: Counter[Hashable] = Counter()
     keys: list[Hashable] = []
     for point in points:
-        key = point.values if point.values and is_generated(point.name) else point.name
+        key = identity(point.name, point.values)
         keys.append((key, seen[key]))
         seen[key] += 1
     return keys
@@ -48,6 +54,14 @@ def distinct_names(names: Sequence[str]) -> list[str]:
         distinct.append(next(free) if name in seen else name)
         seen.add(name)
     return distinct
+
+
+def check_lined_up(points: Iterable[Named], remedy: str) -> None:
+    """Refuse points with different numbers of values, among which a position has no one meaning."""
+    by_count = {len(point.values): point for point in points if point.values}
+    if len(by_count) > 1:
+        one, other, *_ = (f"{point.name!r} has {point.values}" for point in by_count.values())
+        raise InputError.of(f"the values of the points do not line up: {one}, and {other}", remedy)
 
 
 def settings_of(row: Row) -> dict[str, Any]:

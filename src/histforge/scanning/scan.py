@@ -44,7 +44,7 @@ _ARGUMENT_TYPES: dict[str, tuple[Any, str]] = {
     "region": _NAMES,
     "names": (Iterable, _NAMES[1]),
     "drop": (Iterable, _NAMES[1]),
-    "patches": (Iterable | os.PathLike, "a list of patches"),
+    "patches": (Iterable | os.PathLike | Patch, "a list of patches"),
     "quantiles": (Iterable | None, "a list of numbers"),
     "output": (str | os.PathLike | None, "the path of a file"),
     "device": (str | torch.device, "'cpu', 'cuda' or 'cuda:N'"),
@@ -247,8 +247,8 @@ def _cross_sections(given: Any, signals: Sequence[Signals]) -> CrossSections | N
     if given is None and not own:
         return None
     sigmas = CrossSections(own if given is None else given)
-    for each in signals:  # A wrong column should show before the fits, not after.
-        sigmas.positions(each.labels)
+    for each in signals:
+        sigmas.check(each)
     return sigmas
 
 

@@ -2,21 +2,21 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from histforge.errors import InputError, suggest
+from histforge.scanning.headings import CROSS_SECTION, NORM, headings_of, keyword, split_heading
+from histforge.scanning.long_tables import from_long_form
 from histforge.scanning.spreadsheet import Sheet
-from histforge.scanning.table import CROSS_SECTION, NORM, Grid, as_array, headings_of, keyword
+from histforge.scanning.table import Grid, as_array
 from histforge.scanning.yields import Yields
-from histforge.workspace.patch_files import values_in
+from histforge.workspace.point_names import values_in
 
 _NAME_HEADINGS = ("name", "point", "signal")
 _POINT_KEYS = ("yields", "uncertainties", NORM, "values", CROSS_SECTION)
-_HAS_BIN = re.compile(r"\S\s*\[\s*\d+\s*\]$")
 
 
 def is_by_point(table: Mapping[Any, Any]) -> bool:
@@ -30,7 +30,8 @@ def from_points(table: Mapping[Any, Any], file: str) -> tuple[list[Yields], dict
     for key, entry in table.items():
         name = str(key)
         if isinstance(entry, Yields):
-            entry = {key: getattr(entry, key) for key in _POINT_KEYS[:4] if getattr(entry, key)}
+            own_values = {"values": entry.values} if len(entry.values) else {}
+            entry = {key: getattr(entry, key) for key in _POINT_KEYS[:3]} | own_values
         if not (isinstance(entry, Mapping) and isinstance(entry.get("yields"), Mapping)):
             entry = {"yields": entry}
         for unknown in set(entry).difference(_POINT_KEYS):
@@ -104,7 +105,7 @@ def from_csv(content: bytes, file: str) -> Grid:
     keys = [keyword(heading) for heading in sheet.header]
     name = next((keys.index(key) for key in _NAME_HEADINGS if key in keys), None)
     if {"channel", "yield"} <= set(keys):
-        return _from_long_form(sheet, keys, name)
+        return from_long_form(sheet, keys, name)
     columns = [index for index in range(len(keys)) if index != name]
     return Grid(
         numbers=np.array(sheet.numbers(columns)),
@@ -112,7 +113,9 @@ def from_csv(content: bytes, file: str) -> Grid:
             f"signal{index}" if name is None else row[name]
             for index, (_, row) in enumerate(sheet.rows)
         ],
+        has_own_names=name is not None,
         headings=[sheet.header[index] for index in columns],
+        percentages=np.array(sheet.percentages(columns), dtype=bool),
         file=file,
     )
 
@@ -120,30 +123,4 @@ def from_csv(content: bytes, file: str) -> Grid:
 def _is_header(cells: Sequence[str]) -> bool:
     keys = {keyword(cell) for cell in cells if cell}
     named = len(keys) > 1 and not keys.isdisjoint((*_NAME_HEADINGS, "yield"))
-    return named or any(map(_HAS_BIN.search, cells))
-
-
-def _from_long_form(sheet: Sheet, keys: list[str], name: int | None) -> Grid:
-    channel = keys.index("channel")
-    columns = [index for index in range(len(keys)) if index not in (name, channel)]
-    per_bin = ("bin", "yield", "uncertainty")
-    points: dict[str, dict[str, float]] = {}
-    for (line, row), numbers in zip(sheet.rows, sheet.numbers(columns), strict=True):
-        found = {
-            keys[index] if keys[index] in per_bin else sheet.header[index]: number
-            for index, number in zip(columns, numbers, strict=True)
-        }
-        heading = row[channel] + (f"[{found.pop('bin'):g}]" if "bin" in found else "")
-        point = points.setdefault("signal" if name is None else row[name], {})
-        repeated = heading in point
-        found[heading] = found.pop("yield")
-        if "uncertainty" in found:
-            found[f"{heading} unc"] = found.pop("uncertainty")
-        if repeated or any(point[key] != found[key] for key in point.keys() & found.keys()):
-            cause = "this row repeats a bin of its point, or gives the point other values"
-            remedy = "Give each point its own name, and one row per bin"
-            raise InputError.of(cause, remedy, file=sheet.file, pointer=f"line {line}")
-        point.update(found)
-    headings = list(dict.fromkeys(heading for point in points.values() for heading in point))
-    table = [[point.get(heading, 0.0) for heading in headings] for point in points.values()]
-    return Grid(numbers=np.array(table), names=list(points), headings=headings, file=sheet.file)
+    return named or any(part.channel and part.bin is not None for part in map(split_heading, cells))

@@ -2,16 +2,24 @@
 
 from __future__ import annotations
 
+import numbers
 import os
 import warnings
 from collections import Counter
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from histforge.errors import HistforgeWarning, InputError, quantity, suggest
+from histforge.errors import (
+    HistforgeWarning,
+    InputError,
+    check_type,
+    explaining_lack_of_memory,
+    quantity,
+    suggest,
+)
 from histforge.formats.names import as_names
 from histforge.formats.text import first_character, name_of, read_bytes, read_json
 from histforge.scanning import signal_tables as tables
@@ -21,7 +29,8 @@ from histforge.workspace import Patch, PatchSet, load, load_patch
 from histforge.workspace.archive import Region, is_archive, open_archive
 from histforge.workspace.packed import is_litter
 from histforge.workspace.patch import patch_from_document
-from histforge.workspace.patch_files import PatchFile, identify, is_json_name, kind_of, values_in
+from histforge.workspace.patch_files import PatchFile, identify, is_json_name, kind_of
+from histforge.workspace.point_names import values_in
 
 Point = Patch | PatchFile | Yields
 Part = Sequence[Point] | Grid | BoundGrid
@@ -100,6 +109,7 @@ class Signals:
         return writer.patchset(list(signals), signals.labels, description, hepdata)
 
 
+@explaining_lack_of_memory()
 def load_signals(
     *sources: Any,
     channels: Sequence[str] | None = None,
@@ -123,6 +133,12 @@ def load_signals(
         values: Likewise, each row's coordinates, such as its masses.
         labels: What each of a point's values means.
     """
+    norm = 0.0 if norm_uncertainty is None else _checked_norm(norm_uncertainty)
+    channels, names, labels = (
+        None if given is None else [str(each) for each in _listed(given, argument)]
+        for argument, given in (("channels", channels), ("names", names), ("labels", labels))
+    )
+    values = None if values is None else _listed(values, "values")
     if len(sources) == 1 and _is_array(sources[0]):
         grid = tables.from_arrays(sources[0], uncertainties, channels=channels)
         loaded = [Signals(parts=(_described(grid, names, values),))]
@@ -131,7 +147,7 @@ def load_signals(
         raise InputError.of(cause, "Leave them out: this source has its own way to give them")
     else:
         loaded = [_load(source) for source in sources]
-    parts = tuple(_with_norm(part, norm_uncertainty) for each in loaded for part in each.parts)
+    parts = tuple(_with_norm(part, norm) for each in loaded for part in each.parts)
     signals = Signals(
         parts=parts,
         labels=tuple(labels or next((each.labels for each in loaded if each.labels), ())),
@@ -144,6 +160,25 @@ def load_signals(
             cause = f"the name {name!r} appears {count} times" if name else "a point has no name"
             raise InputError.of(cause, "Give each point its own name")
     return signals
+
+
+def _checked_norm(norm: Any) -> float:
+    norm = norm.item() if getattr(norm, "shape", None) == () else norm
+    wanted = "one fraction, such as 0.1. For one per point, use a table with that column"
+    check_type(norm, numbers.Real, "norm_uncertainty", wanted)
+    if not 0 <= norm < 1:
+        remedy = "Give a fraction from 0 to below 1, such as 0.1 for 10%"
+        raise InputError.of(f"{norm} is not a relative uncertainty", remedy)
+    return float(norm)
+
+
+def _listed(given: Any, name: str) -> list[Any]:
+    """Return a list, an array or one name as a list."""
+    if hasattr(given, "to_numpy"):
+        given = given.to_numpy()
+    given = given.tolist() if hasattr(given, "tolist") else given
+    check_type(given, Iterable, name, "a list")
+    return list(as_names(given))
 
 
 def _load(source: Any) -> Signals:
@@ -262,7 +297,7 @@ def _described(grid: Grid, names: Sequence[str] | None, values: Any) -> Grid:
             raise grid.error(f"there are {len(given)} {noun} for {len(grid)} points", "Match them")
     return replace(
         grid,
-        names=grid.names if names is None else [str(name) for name in names],
+        names=grid.names if names is None else names,
         values=None if values is None else [tables.checked_values(row) for row in values],
     )
 
@@ -289,4 +324,7 @@ def _selected(part: Part, wanted: set[str]) -> Part:
     rows = [index for index, name in enumerate(part.names) if name in wanted]
     values = None if part.values is None else [part.values[row] for row in rows]
     names = [part.names[row] for row in rows]
-    return replace(part, numbers=part.numbers[rows], names=names, values=values)
+    percentages = None if part.percentages is None else part.percentages[rows]
+    return replace(
+        part, numbers=part.numbers[rows], names=names, values=values, percentages=percentages
+    )

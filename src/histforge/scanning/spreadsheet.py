@@ -12,7 +12,7 @@ from histforge.errors import HistforgeWarning, InputError
 from histforge.formats.text import decoded
 
 _DELIMITERS = ",;\t"
-_NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?|[+-]?(nan|inf)", re.I | re.A)
+_NUMBER = re.compile(r"[+-]?(\d+(\.\d*)?|\.\d+)(e[+-]?\d+)?|[+-]?(nan|inf)", re.I | re.A)
 _MAYBE_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2},\d{3}")
 _REMARKS = ("comment", "comments", "note", "notes", "remark", "remarks")
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n")
@@ -46,7 +46,7 @@ class Sheet:
         self._keep_filled(header, [row for row in rows if row[1] != header])
 
     def numbers(self, columns: Sequence[int]) -> list[list[float]]:
-        """Return some columns of every row as numbers."""
+        """Return some columns of every row as numbers. 30% is 0.3."""
         cells = [row[column] for _, row in self.rows for column in columns]
         commas = [cell for cell in cells if "," in cell]
         # 1,234 is a thousand in one language and about one in another.
@@ -57,6 +57,23 @@ class Sheet:
             [self._number(row[column], line, column, decimal_comma) for column in columns]
             for line, row in self.rows
         ]
+
+    def percentages(self, columns: Sequence[int]) -> list[list[bool]]:
+        """Return which of the `numbers` are written as percentages."""
+        return [[row[column].endswith("%") for column in columns] for _, row in self.rows]
+
+    def refuse_percentages(self, columns: Sequence[int]) -> None:
+        """Refuse a percentage in columns that have nothing to be relative to."""
+        for line, row in self.rows:
+            for column in columns:
+                if row[column].endswith("%"):
+                    cause = f"{row[column][:40]!r} is a percentage"
+                    raise self.error(cause, "Write the number itself", line, column)
+
+    def error(self, cause: str, remedy: str, line: int, column: int | None = None) -> InputError:
+        """Return an error about a line or a cell."""
+        pointer = f"line {line}" + ("" if column is None else f", column {self.header[column]!r}")
+        return InputError.of(cause, remedy, file=self.file, pointer=pointer)
 
     def _number(self, cell: str, line: int, column: int, decimal_comma: bool) -> float:
         text = cell.replace("\N{MINUS SIGN}", "-")
@@ -70,8 +87,7 @@ class Sheet:
         elif "," in cell:
             cause = f"the comma in {cell[:40]!r} could mark decimals or thousands"
             remedy = "Use one decimal mark throughout, and no thousands separators"
-        pointer = f"line {line}, column {self.header[column]!r}"
-        raise InputError.of(cause, remedy, file=self.file, pointer=pointer)
+        raise self.error(cause, remedy, line, column)
 
     def _keep_filled(self, header: list[str], rows: list[tuple[int, list[str]]]) -> None:
         named = [index for index, heading in enumerate(header) if heading]
@@ -85,8 +101,7 @@ class Sheet:
                 map(bool, row[0 if header[0] else 1 :])
             ):
                 remedy = "Head every column, and put quotes around cells that hold the separator"
-                cause = "a cell has no heading"
-                raise InputError.of(cause, remedy, file=self.file, pointer=f"line {line}")
+                raise self.error("a cell has no heading", remedy, line)
             self.rows.append((line, [cells[index] for index in used]))
         if len(self.rows) > 1 and self.rows[-1][1][0].lower() in ("total", "sum"):
             message = f"{self.file}: line {self.rows.pop()[0]} is a total, and is left out."

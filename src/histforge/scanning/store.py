@@ -19,6 +19,7 @@ from histforge.formats.output import check_writable, is_stream, keeping, writing
 from histforge.inference.limits import SIGMA_QUANTILES
 from histforge.scanning.batch import Settings
 from histforge.scanning.journal import Entry, Journal
+from histforge.scanning.matching import identity
 from histforge.scanning.results import Scan
 from histforge.scanning.rows import OK, Row, row_from_dict
 from histforge.scanning.scan_files import OUTDATED, Plan, ScanFile
@@ -106,12 +107,16 @@ class Store:
         """Write the table, and leave in the journal only what the table does not replace."""
         with keeping(scan):
             kept = self._file.update(scan, [self._marks(row.region, row) for row in scan])
-        replaced = {row.name for row in scan if row.ok}
+        points = {identity(row.name, row.values) for row in scan if row.ok}
+
+        def is_replaced(entry: Entry) -> bool:
+            return identity(entry["name"], entry["values"]) in points
+
         if self._journal is not None:
             with suppress(OSError, OutputError):  # A journal that stays is only read again.
-                self._journal.keep_only([e for e in self._journalled if e["name"] not in replaced])
+                self._journal.keep_only([e for e in self._journalled if not is_replaced(e)])
         used = set(self._fingerprints.values())
-        stale = [e for key, e in self._stored.items() if key not in used and e["name"] in replaced]
+        stale = [e for key, e in self._stored.items() if key not in used and is_replaced(e)]
         if stale:
             cause = f"the inputs have changed, so {len(stale)} stored rows were replaced"
             _warn(f"{self._file.path}: {cause}.")

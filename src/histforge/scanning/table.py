@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import difflib
-import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -12,14 +11,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from histforge.errors import InputError, suggest
-from histforge.scanning.yields import Yields
-from histforge.workspace.patch_files import values_in
-
-NORM, CROSS_SECTION = "norm_uncertainty", "cross_section"
-_HEADING = re.compile(
-    r"(?P<channel>.*?)\s*(?:\[\s*(?P<bin>\d{1,9})\s*\])?(?P<error>[\s_]+unc(?:ertainty)?)?",
-    re.I | re.S,
+from histforge.scanning.headings import (
+    CROSS_SECTION,
+    NORM,
+    BinHeading,
+    headings_of,
+    keyword,
+    split_heading,
+    suggests_uncertainty,
 )
+from histforge.scanning.yields import Yields
+from histforge.workspace.point_names import values_in
 
 Floats = NDArray[np.float64]
 
@@ -37,16 +39,6 @@ def as_array(values: Any, what: str) -> Floats:
     raise InputError.of(f"the {what} are not an array of numbers", "Give rows of equal length")
 
 
-def keyword(heading: object) -> str:
-    """Return a heading as it is compared with those that have a meaning of their own."""
-    return re.sub(r"[\s-]+", "_", str(heading).strip().lower())
-
-
-def headings_of(bins: Mapping[str, int]) -> list[str]:
-    """Return the heading of every bin."""
-    return [f"{channel}[{index}]" for channel, count in bins.items() for index in range(count)]
-
-
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class Grid:
     """Numbers whose columns get their meaning from a background. Rows are converted on demand.
@@ -55,6 +47,9 @@ class Grid:
         headings: None for every bin of `channels` in order, then perhaps their uncertainties.
         channels: None for all of the background's.
         values: Each point's coordinates, besides those that are columns.
+        has_own_names: Whether the names are from a file, and so may hold the coordinates.
+        percentages: Which of the numbers were written as percentages.
+        first_bin: Where it is known, the column from which on all are bins.
     """
 
     numbers: Floats
@@ -63,6 +58,9 @@ class Grid:
     channels: Sequence[str] | None = None
     has_uncertainties: bool = False
     values: Sequence[Sequence[float | str]] | None = None
+    has_own_names: bool = False
+    percentages: NDArray[np.bool_] | None = None
+    first_bin: int | None = None
     norm: float = 0.0
     file: str = ""
 
@@ -114,6 +112,8 @@ class BoundGrid:
                 if None in indices:
                     cause = f"the column '{channel}[{indices.index(None)}]{suffix}' is missing"
                     raise grid.error(cause, "Give every bin of a channel, counting from 0, or none")
+        if grid.percentages is not None:
+            self._apply_percentages(grid.percentages)
 
     def __len__(self) -> int:
         return len(self.grid)
@@ -132,7 +132,7 @@ class BoundGrid:
         values = (*given, *(row[i] for i in self.coordinates.values()))
         return Yields(
             name=grid.names[index],
-            values=values or (values_in(grid.names[index]) if grid.file else ()),
+            values=values or (values_in(grid.names[index]) if grid.has_own_names else ()),
             yields=yields,
             uncertainties=errors,
             norm_uncertainty=row[self.special[NORM]] if NORM in self.special else grid.norm,
@@ -146,31 +146,60 @@ class BoundGrid:
         column = self.grid.numbers[:, self.special[CROSS_SECTION]].tolist()
         return dict(zip(self.grid.names, column, strict=True))
 
+    def _apply_percentages(self, percentages: NDArray[np.bool_]) -> None:
+        """Make the uncertainties in percent absolute. A yield or a cross section cannot be one."""
+        grid, (yields, errors) = self.grid, self.columns
+        absolute = [index for indices in yields.values() for index in indices]
+        absolute += [index for key, index in self.special.items() if key == CROSS_SECTION]
+        for row, place in np.argwhere(percentages[:, absolute])[:1]:
+            heading = (grid.headings or ())[absolute[place]]
+            cause = f"the point {grid.names[row]!r} has a percentage in the column {heading!r}"
+            raise grid.error(cause, "Write the number itself")
+        numbers = grid.numbers.copy()
+        for channel in errors.keys() & yields.keys():
+            is_relative = percentages[:, errors[channel]]
+            numbers[:, errors[channel]] *= np.where(
+                is_relative, abs(numbers[:, yields[channel]]), 1
+            )
+        self.grid = replace(grid, numbers=numbers, percentages=None)
+
     def _place(self, index: int, heading: str) -> None:
-        match: Any = _HEADING.fullmatch(heading)
-        channel, bin_, is_error = match.groups()
-        if heading in self.bins:
-            channel, bin_, is_error = heading, None, None
-        elif keyword(heading) in (NORM, CROSS_SECTION):
+        parts = BinHeading(heading, None, False) if heading in self.bins else split_heading(heading)
+        channel, bin_, is_error = parts
+        first_bin = self.grid.first_bin
+        if heading not in self.bins and keyword(heading) in (NORM, CROSS_SECTION):
             return self._claim(self.special, keyword(heading), index, heading)
+        if first_bin is not None and index < first_bin:
+            return self._claim(self.coordinates, heading, index, heading)
         if channel not in self.bins:
-            # A misspelt channel must not pass for a mass.
-            lowered = [name.lower() for name in (*self.bins, NORM, CROSS_SECTION)]
-            near = difflib.get_close_matches(channel.lower(), lowered, cutoff=0.66)
-            if bin_ or is_error or near or self.columns[0]:
-                remedy = suggest(channel, [*self.bins, NORM, CROSS_SECTION])
-                if not (bin_ or is_error or near):
-                    remedy = f"Put a mass or another value before the bins. {remedy}"
-                raise self.grid.error(f"the column {heading!r} names no channel", remedy)
+            self._check_coordinate(heading, parts)
             return self._claim(self.coordinates, heading, index, heading)
         count = self.bins[channel]
-        if (bin_ is None and count > 1) or int(bin_ or 0) >= count:
+        if (bin_ is None and count > 1) or (bin_ or 0) >= count:
             cause = f"the column {heading!r} is none of the {count} bins of channel {channel!r}"
             raise self.grid.error(cause, f"Head them {channel}[0] to {channel}[{count - 1}]")
-        indices = self.columns[bool(is_error)].setdefault(channel, [None] * count)
-        if indices[int(bin_ or 0)] is not None:
+        indices = self.columns[is_error].setdefault(channel, [None] * count)
+        if indices[bin_ or 0] is not None:
             raise self._twice(heading)
-        indices[int(bin_ or 0)] = index
+        indices[bin_ or 0] = index
+
+    def _check_coordinate(self, heading: str, parts: BinHeading) -> None:
+        """Refuse a misspelt channel or an uncertainty, which must not pass for a mass."""
+        known = [*self.bins, NORM, CROSS_SECTION]
+        is_bin = parts.bin is not None or parts.is_uncertainty or self.grid.first_bin is not None
+        if not is_bin and suggests_uncertainty(heading):
+            raise self.grid.error(
+                f"the column {heading!r} looks like an uncertainty, but names no bin",
+                f"Head it like '{headings_of(self.bins)[0]} unc' or {NORM!r}, or give a value of "
+                "the point another name",
+            )
+        lowered = [name.lower() for name in known]
+        is_near = difflib.get_close_matches(parts.channel.lower(), lowered, cutoff=0.66)
+        if is_bin or is_near or self.columns[0]:
+            remedy = suggest(parts.channel, known)
+            if not (is_bin or is_near):
+                remedy = f"Put a mass or another value before the bins. {remedy}"
+            raise self.grid.error(f"the column {heading!r} names no channel", remedy)
 
     def _claim(self, columns: dict[str, int], key: str, index: int, heading: str) -> None:
         if columns.setdefault(key, index) != index:

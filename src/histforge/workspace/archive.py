@@ -180,14 +180,15 @@ class _Survey:
         self.workspaces: dict[str, Any] = {}
         self.patchsets: dict[str, tuple[Any, int]] = {}
         self.patches: list[str] = []
-        self._digests: dict[tuple[str, str], str] = {}
+        # Links are read as copies, and each content is parsed and hashed only once.
+        self._identified: dict[bytes, tuple[bytes, str, Any]] = {}
+        self._digests: dict[tuple[int, str], str] = {}
 
     def add(self, path: str, content: bytes) -> None:
         """Take note of one file."""
         file = f"{self.source}/{path}"
         try:
-            content = unzipped(content, file)
-            kind, document = identify(content, file)
+            content, kind, document = self._identify(content, file)
         except InputError as error:
             if not PurePosixPath(path).name.startswith("patch."):
                 _warn(f"{error} It is left out.")
@@ -236,6 +237,12 @@ class _Survey:
                     contents={path: self.contents[path] for path in (file, patchset, *own) if path},
                 )
 
+    def _identify(self, content: bytes, file: str) -> tuple[bytes, str, Any]:
+        if content not in self._identified:
+            text = unzipped(content, file)
+            self._identified[content] = (text, *identify(text, file))
+        return self._identified[content]
+
     def _fits(self, workspace: str, digests: Any) -> bool:
         for algorithm in ("sha256", "md5"):
             if isinstance(digests, dict) and algorithm in digests:
@@ -243,9 +250,10 @@ class _Survey:
         return False
 
     def _digest(self, path: str, algorithm: str) -> str:
-        if (path, algorithm) not in self._digests:
-            self._digests[path, algorithm] = digest_of(self.workspaces[path], algorithm)
-        return self._digests[path, algorithm]
+        key = id(self.workspaces[path]), algorithm
+        if key not in self._digests:
+            self._digests[key] = digest_of(self.workspaces[path], algorithm)
+        return self._digests[key]
 
 
 def _lacks_signal(document: Any) -> bool:

@@ -7,17 +7,21 @@ import os
 import re
 import tempfile
 from pathlib import Path
-from typing import IO, Any
 
 from histforge.errors import InputError
-from histforge.formats.text import check_size, read_bytes
+from histforge.formats import schema
+from histforge.formats.text import check_size, first_character, parse_json, read_bytes
 from histforge.workspace.packed import is_packed, read_files, write_files
+from histforge.workspace.patch_files import kind_of
 
-# Without this a landing page answers with HTML.
-ACCEPT = "application/x-tar, application/zip"
+# A landing page of HEPData sends its file only if the file's own type is accepted, and that may
+# be tar, zip, JSON or plain text.
+ACCEPT = "*/*"
 _DOI = re.compile(r"(?:doi:\s*|(?:https?://)?(?:dx\.|www\.)?doi\.org/)?(10\.\d{4,9}/\S+)", re.I)
 _URL = re.compile(r"https?://\S+", re.I)
 _SECONDS_OF_SILENCE = 60
+_RETRIES = 4
+_BACKOFF_SECONDS = 0.5
 
 
 def is_doi(text: str) -> bool:
@@ -49,7 +53,6 @@ def fetch(
 ) -> Path:
     """Return the cached archive as it was published. The arguments are those of `download`."""
     import pooch
-    import requests
 
     url = address_of(doi_or_url)
     root = Path(cache or os.environ.get("HISTFORGE_CACHE") or pooch.os_cache("histforge"))
@@ -58,18 +61,10 @@ def fetch(
     if archive.exists() and not refresh:
         return archive
     root.mkdir(parents=True, exist_ok=True)
-    downloader = pooch.HTTPDownloader(
-        headers={"Accept": ACCEPT}, timeout=_SECONDS_OF_SILENCE, chunk_size=2**16
-    )
     # Only a whole, readable archive enters the cache, and jobs that share it see no half.
     with tempfile.TemporaryDirectory(dir=root) as scratch:
         fresh = Path(scratch, "download")
-        try:
-            with fresh.open("wb") as stream:
-                downloader(url, _Limited(stream, url), None)
-        except requests.RequestException as error:
-            remedy = "Check the address and the connection, or give a local copy of the archive"
-            raise InputError.of(f"cannot be downloaded: {error}", remedy, file=url) from None
+        _retrieve(url, fresh)
         _check_download(fresh, url)
         fresh.replace(archive)
     return archive
@@ -110,26 +105,51 @@ def download(
     return unpacked
 
 
-class _Limited:
-    """A file that refuses to grow past the limit."""
+def _retrieve(url: str, path: Path) -> None:
+    import requests
+    from urllib3.util import Retry
 
-    def __init__(self, stream: IO[bytes], url: str) -> None:
-        self.stream, self.url, self.flush = stream, url, stream.flush
-
-    def write(self, chunk: Any) -> None:
-        check_size(self.stream.tell() + len(chunk), self.url)
-        self.stream.write(chunk)
+    retries = Retry(
+        total=_RETRIES,
+        connect=1,
+        status_forcelist=(429, *range(500, 600)),
+        backoff_factor=_BACKOFF_SECONDS,
+        retry_after_max=_SECONDS_OF_SILENCE,
+        raise_on_status=False,
+    )
+    try:
+        with requests.Session() as session, path.open("wb") as stream:
+            for scheme in ("http://", "https://"):
+                session.mount(scheme, requests.adapters.HTTPAdapter(max_retries=retries))
+            with session.get(
+                url, headers={"Accept": ACCEPT}, timeout=_SECONDS_OF_SILENCE, stream=True
+            ) as response:
+                response.raise_for_status()
+                for chunk in response.iter_content(2**16):
+                    check_size(stream.tell() + len(chunk), url)
+                    stream.write(chunk)
+    except requests.RequestException as error:
+        remedy = "Check the address and the connection, or give a local copy of the archive"
+        raise InputError.of(f"cannot be downloaded: {error}", remedy, file=url) from None
 
 
 def _check_download(path: Path, url: str) -> None:
     try:
-        usable = read_files(path) if is_packed(path) else read_bytes(path).lstrip()[:1] == b"{"
+        usable = read_files(path) if is_packed(path) else _is_likelihood(read_bytes(path))
     except InputError as error:
         (problem, *_) = error.problems
         raise InputError.of(problem.cause, problem.remedy, file=url) from None
     if not usable:
         raise InputError.of(
-            "answers with a web page or another file, not with a likelihood archive",
+            "answers with a web page, metadata or another file, not with a likelihood",
             "Give the DOI of the resource itself, which ends in /r and a number",
             file=url,
         )
+
+
+def _is_likelihood(content: bytes) -> bool:
+    """Return whether a bare file is a model or its signals. Metadata and errors are JSON too."""
+    if first_character(content) != b"{":
+        return False
+    document = parse_json(content, "")
+    return kind_of(document) != "other" or schema.is_valid(document, "simplified")

@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
+import io
 import lzma
 import os
 import tarfile
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator
-from functools import partial
+from functools import lru_cache, partial
 from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import IO, Any
 
-from histforge.errors import InputError
-from histforge.formats.text import MAX_BYTES
+from histforge.errors import InputError, explaining_lack_of_memory
+from histforge.formats.text import MAX_BYTES, read_bytes
 
 MAX_FILES = 100_000
 MAX_UNPACKED_BYTES = 4 * 2**30
@@ -92,32 +93,47 @@ def _entries(path: Path) -> Iterator[_Entry]:
             yield file.relative_to(path).as_posix(), file.stat().st_size, partial(open, file, "rb")
     elif tarfile.is_tarfile(path):
         with tarfile.open(path) as tar:
-            for member in tar:
-                if not member.isdir():
-                    source = _link_target(tar, member)
-                    size = source.size if source else 0
-                    yield member.name, size, partial(_open_member, tar, source)
-            _check_end(tar)
+            yield from _tar_entries(tar, path)
     elif zipfile.is_zipfile(path):
         with zipfile.ZipFile(path) as archive:
             for info in archive.infolist():
                 if not info.is_dir():
                     yield info.filename, info.file_size, partial(archive.open, info)
-    else:  # Some records hold a bare JSON file.
-        yield "workspace.json", path.stat().st_size, partial(open, path, "rb")
+    else:  # Some records hold a bare JSON file, which may be gzipped.
+        content = read_bytes(path)
+        yield "workspace.json", len(content), partial(io.BytesIO, content)
 
 
-def _link_target(tar: tarfile.TarFile, member: tarfile.TarInfo) -> tarfile.TarInfo | None:
-    """Return the member with the content, since links are read and unpacked as copies."""
-    if not (member.issym() or member.islnk()):
-        return member
-    start = os.path.dirname(member.name) if member.issym() else ""
-    name = os.path.normpath(os.path.join(start, member.linkname))
-    return next((each for each in tar.getmembers() if os.path.normpath(each.name) == name), None)
+def _tar_entries(tar: tarfile.TarFile, path: Path) -> Iterator[_Entry]:
+    """Yield the files, and then the links as copies of them."""
+
+    @lru_cache(maxsize=1)
+    def content_of(member: tarfile.TarInfo) -> bytes:
+        return (tar.extractfile(member) or io.BytesIO()).read()
+
+    def entry(name: str, source: tarfile.TarInfo | None) -> _Entry:
+        if source is None or not source.isfile():
+            return name, 0, lambda: None
+        return name, source.size, lambda: io.BytesIO(content_of(source))
+
+    files, links = {}, []
+    for count, member in enumerate(tar, 1):
+        _check_limits(count, 0, 0, path)
+        if member.issym() or member.islnk():
+            links.append(member)
+        elif not member.isdir():
+            files[os.path.normpath(member.name)] = member
+            yield entry(member.name, member)
+    _check_end(tar)
+    targets = [(link.name, files.get(_target_of(link))) for link in links]
+    # Every step back in a compressed stream unpacks it again from its start.
+    for name, target in sorted(targets, key=lambda pair: pair[1].offset if pair[1] else 0):
+        yield entry(name, target)
 
 
-def _open_member(tar: tarfile.TarFile, member: tarfile.TarInfo | None) -> IO[bytes] | None:
-    return tar.extractfile(member) if member and member.isfile() else None
+def _target_of(link: tarfile.TarInfo) -> str:
+    start = os.path.dirname(link.name) if link.issym() else ""
+    return os.path.normpath(os.path.join(start, link.linkname))
 
 
 def _check_end(tar: Any) -> None:
@@ -140,7 +156,7 @@ def _content(opener: Callable[[], IO[bytes] | None], name: str, size: int, archi
     if stream is None:
         cause = f"the entry {name!r} is neither a file nor a link to a file in the archive"
         raise InputError.of(cause, "Pack the files themselves", file=str(archive))
-    with stream:
+    with stream, explaining_lack_of_memory(str(archive)):
         return stream.read(size + 1)
 
 

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import copy
+import json
 import reprlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import jsonpatch
@@ -16,7 +18,8 @@ from histforge.formats import schema
 from histforge.formats.text import Source, check_depth, read_json
 
 # Each copy can double a document, so a few dozen could fill any memory.
-MAX_COPIED_VALUES = 5_000_000
+# A patch may copy this much JSON text, and twice the original document on top.
+MAX_COPIED_BYTES = 2**20
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -73,18 +76,15 @@ def patch_from_document(document: Any, file: str) -> Patch:
 def apply_patch(document: Any, patch: Patch) -> Any:
     """Return the patched document, which shares every untouched container with the original."""
     owned: dict[int, Any] = {}
-    copied = 0
+    copier = _Copier(document, patch.file)
     for index, operation in enumerate(patch.operations):
         try:
             if operation["op"] == "move":
                 # Removing shifts later entries, so the target is only known afterwards.
                 steps = _as_remove_and_add(document, operation)
             elif operation["op"] == "copy":
-                value = _value_at(document, operation["from"])
-                copied += _count_values(value, patch.file)
-                if copied > MAX_COPIED_VALUES:
-                    raise ValueError(f"the patch copies more than {MAX_COPIED_VALUES:,} values")
-                steps = [{"op": "add", "path": operation["path"], "value": copy.deepcopy(value)}]
+                value = copier.copy(_value_at(document, operation["from"]))
+                steps = [{"op": "add", "path": operation["path"], "value": value}]
             else:
                 steps = [operation]
             for step in steps:
@@ -124,13 +124,23 @@ def _as_remove_and_add(document: Any, move: dict[str, Any]) -> list[dict[str, An
     return [{"op": "remove", "path": move["from"]}, add]
 
 
-def _count_values(value: Any, file: str) -> int:
-    check_depth(value, file)
-    pending = [value]
-    for item in pending:
-        if isinstance(item, dict | list):
-            pending.extend(item.values() if isinstance(item, dict) else item)
-    return len(pending)
+class _Copier:
+    """Makes the copies of one patch, up to the limit."""
+
+    def __init__(self, original: Any, file: str) -> None:
+        self.original, self.file, self.copied = original, file, 0
+
+    @cached_property
+    def limit(self) -> int:
+        return MAX_COPIED_BYTES + 2 * len(json.dumps(self.original))
+
+    def copy(self, value: Any) -> Any:
+        check_depth(value, self.file)
+        text = json.dumps(value)
+        self.copied += len(text)
+        if self.copied > MAX_COPIED_BYTES and self.copied > self.limit:
+            raise ValueError(f"the patch copies more than the limit of {self.limit:,} bytes")
+        return json.loads(text)
 
 
 def _own_path(document: Any, path: str, owned: dict[int, Any]) -> Any:

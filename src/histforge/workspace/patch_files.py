@@ -10,11 +10,11 @@ from typing import Any, Literal
 
 from histforge.formats.text import first_character, parse_json, read_bytes
 from histforge.workspace.patch import Patch, patch_from_document
+from histforge.workspace.point_names import values_in
 
 Kind = Literal["patch", "patchset", "workspace", "other"]
 
 _JSON_SUFFIX = re.compile(r"(\.(json|jsonpatch|patch|hs3))+(\.gz)?$", re.I)
-_NUMBER_IN_NAME = re.compile(r"[A-Za-z]*(\d+(?:[p.]\d+)?)")
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -55,12 +55,6 @@ def is_json_name(file: str) -> bool:
 def stem_of(file: str) -> str:
     """Return a file's name without its folder and its JSON suffixes."""
     return _JSON_SUFFIX.sub("", PurePath(file).name)
-
-
-def values_in(name: str) -> tuple[float | str, ...]:
-    """Return the numbers between a name's underscores: 400 and 12.5 for C1N2_m400_12p5."""
-    found = filter(None, map(_NUMBER_IN_NAME.fullmatch, name.split("_")))
-    return tuple(float(match[1].replace("p", ".")) for match in found)
 
 
 def unzipped(content: bytes, file: str) -> bytes:
