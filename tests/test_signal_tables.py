@@ -64,6 +64,7 @@ def test_other_headings_are_coordinates(heading):
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
+        ("name,SR bin 0,SR bin 1,CR\na,1,2,3\n", "looks like a bin of the channel 'SR'"),
         ("name,CR\na,30%\n", "percentage in the column 'CR'"),
         ("name,CR,xsec\na,3,30%\n", "percentage in the column 'xsec'"),
         ("name,channel,yield\na,CR,30%\n", "line 2, column 'yield'.*percentage"),
@@ -120,6 +121,7 @@ def test_cross_sections_follow_the_sign_and_leave_their_uncertainty_out():
     ("given", "cause"),
     [
         ("name,xsec\nm50_100,5%\n", "percentage"),
+        ("name,xsec\nm50_100,nan\n", "is nan"),
         ("name,xsec,cross_section\nm50_100,1,2\n", "two columns"),
         ({50: 1.0, 100: 2.0}, "do not line up"),
         (lambda: 1.0, "gives no cross section"),

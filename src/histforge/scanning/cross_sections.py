@@ -111,7 +111,8 @@ class CrossSections:
         table: dict[Any, float] = {}
         for (line, cells), row in zip(sheet.rows, sheet.numbers([column, *others]), strict=True):
             key = tuple(row[1:]) or cells[keys.index("name")]
-            if table.setdefault(key, row[0]) != row[0]:
+            value = self._checked(row[0], key)
+            if table.setdefault(key, value) != value:
                 raise sheet.error(f"{key!r} has two cross sections", "Remove one", line)
         return table
 

@@ -14,6 +14,7 @@ _SYNONYMS = {
 }
 _UNCERTAINTY_SUFFIX = re.compile(r"[\s_]unc(?:ertainty)?$", re.I)
 _BIN_SUFFIX = re.compile(r"\[\s*+(\d{1,9})\s*+\]$")
+_BIN_IN_OTHER_NOTATION = re.compile(r"[\W_]*+(?:(?:bin|b|yield)[\W_]*+)?\d++[\W_]*+")
 _WORDS = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
 _UNCERTAINTY_WORD = re.compile(
     r"(rel|abs|mc|norm|tot|total|stat|syst?|std|sr|yield|[xy])?"
@@ -49,6 +50,12 @@ def split_heading(heading: str) -> BinHeading:
     index = _BIN_SUFFIX.search(rest)
     channel = rest[: index.start()].rstrip() if index else rest
     return BinHeading(channel, int(index[1]) if index else None, bool(suffix))
+
+
+def suggests_bin(heading: str, channel: str) -> bool:
+    """Return whether a heading reads as a bin of a channel in another notation, as "SR bin 1"."""
+    rest = heading.lower().removeprefix(channel.lower())
+    return len(rest) < len(heading) and bool(_BIN_IN_OTHER_NOTATION.fullmatch(rest))
 
 
 def suggests_uncertainty(heading: str) -> bool:

@@ -121,8 +121,8 @@ class Store:
             cause = f"the inputs have changed, so {len(stale)} stored rows were replaced"
             _warn(f"{self._file.path}: {cause}.")
         if kept:
-            points = f"{quantity(len(kept), 'point')} that failed now, such as {kept[0]!r}"
-            _warn(f"{self._file.path} keeps the earlier results of {points}.")
+            failed = f"{quantity(len(kept), 'point')} that failed now, such as {kept[0]!r}"
+            _warn(f"{self._file.path} keeps the earlier results of {failed}.")
 
     def _marks(self, region: str, row: Row) -> Entry:
         fingerprint = self._fingerprints.get((region, row.name), "")

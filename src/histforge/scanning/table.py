@@ -18,6 +18,7 @@ from histforge.scanning.headings import (
     headings_of,
     keyword,
     split_heading,
+    suggests_bin,
     suggests_uncertainty,
 )
 from histforge.scanning.yields import Yields
@@ -193,6 +194,10 @@ class BoundGrid:
                 f"Head it like '{headings_of(self.bins)[0]} unc' or {NORM!r}, or give a value of "
                 "the point another name",
             )
+        for channel in self.bins:
+            if not is_bin and suggests_bin(heading, channel):
+                cause = f"the column {heading!r} looks like a bin of the channel {channel!r}"
+                raise self.grid.error(cause, f"Head its bins like {channel}[0], counting from 0")
         lowered = [name.lower() for name in known]
         is_near = difflib.get_close_matches(parts.channel.lower(), lowered, cutoff=0.66)
         if is_bin or is_near or self.columns[0]:
