@@ -63,7 +63,7 @@ class CrossSections:
         rows = tuple(replace(row, cross_section=self._of(row, positions)) for row in scan)
         if missing := [row.name for row in rows if row.cross_section is None]:
             message = f"{len(missing)} points have no cross section, such as {missing[0]!r}."
-            warnings.warn(message, HistforgeWarning, stacklevel=3)
+            warnings.warn(message, HistforgeWarning, stacklevel=4)
         return replace(scan, rows=rows)
 
     def _of(self, row: Named, positions: list[int]) -> float | None:

@@ -130,4 +130,4 @@ class Store:
 
 
 def _warn(message: str) -> None:
-    warnings.warn(message, HistforgeWarning, stacklevel=4)
+    warnings.warn(message, HistforgeWarning, stacklevel=5)
