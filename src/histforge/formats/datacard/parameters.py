@@ -123,7 +123,7 @@ def _expression(function: Function, known: dict[str, Expression]) -> Expression:
             raise InputError.of(cause, "List the arguments after it; @0 is the first")
         return known[function.arguments[word]]
 
-    return formula.parse(function.text, resolve)
+    return formula.parse_root(function.text, resolve, function.arguments)
 
 
 def _where(place: Place) -> str:

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import Any, Literal, NamedTuple
 
 from histforge.errors import InputError, suggest
@@ -70,7 +71,8 @@ class ChannelBuilder:
 
     def build(self, channel: ReadChannel) -> Channel:
         """Return a channel whose samples are the objects made before, where nothing changed."""
-        functions = Functions(self.document, self._argument, channel.axes)
+        parameters = chain(self.declared, self._scalars())
+        functions = Functions(self.document, self._argument, parameters, channel.axes)
         staterrors = self._staterrors(channel)
         floors = self.document.choices.get("floors", {}).get(channel.entry.value["name"], {})
         samples = []
@@ -144,9 +146,11 @@ class ChannelBuilder:
         own = self.document.own_name
         return tuple(factors), tuple(Formula(own(name), functions.expand(name)) for name in customs)
 
+    def _scalars(self) -> Iterator[str]:
+        return (use[0] for read in self._samples for use in (*read.factors, *read.alphas))
+
     def _argument(self, name: str) -> str:
-        scalars = (use[0] for read in self._samples for use in (*read.factors, *read.alphas))
-        if name not in self.declared and name not in scalars:
+        if name not in self.declared and name not in self._scalars():
             known = [*self.document.named["functions"], *self.declared.values]
             cause = f"{name!r} is no function, observable or declared parameter"
             raise InputError.of(cause, f"Give it a value or a range. {suggest(name, known)}")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Collection, Iterator, Mapping
+from itertools import chain
 from typing import NamedTuple, cast
 
 from histforge.errors import InputError
@@ -71,7 +72,7 @@ class ConstraintReader:
         self, document: Document, declared: Declarations, centres: Mapping[str, float]
     ) -> None:
         self._declared, self._centres = declared, centres
-        self._functions = Functions(document, str)
+        self._functions = Functions(document, str, chain(declared, centres))
         self._measurements = declared.constant.difference(centres, document.named["functions"])
 
     def read(self, entry: Entry) -> tuple[str, Constraint] | None:

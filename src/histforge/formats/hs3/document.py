@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import math
 import re
+from collections.abc import Iterator
+from itertools import chain
 from typing import Any, NamedTuple
 
 from histforge.errors import InputError, Problem, suggest
@@ -95,6 +97,9 @@ class Declarations:
 
     def __contains__(self, name: str) -> bool:
         return name in self.values or name in self.ranges
+
+    def __iter__(self) -> Iterator[str]:
+        return chain(self.values, self.ranges)
 
     def _add_point(self, point: Entry) -> None:
         for index, entry in enumerate(point.value.get("parameters", ())):

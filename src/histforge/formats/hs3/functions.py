@@ -4,20 +4,18 @@ from __future__ import annotations
 
 import re
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
+from functools import cached_property
 
 from histforge.errors import HistforgeWarning, InputError
 from histforge.formats.hs3.binning import Axis, centres, read_contents
 from histforge.formats.hs3.document import Document, Entry
 from histforge.formats.numbers import is_usable
-from histforge.formula import Call, Expression, PerBin, parse, walk
+from histforge.formula import Call, Expression, PerBin, parse_root, walk
 
 MAX_NESTING = 40
 _TYPES = "product, sum, weighted_sum, polynomial, generic_function and histogram"
-_INTEGER_DIVISION = re.compile(
-    r"(?:^|[(,+-])(?<![\d.][eE].)\s*(\d{1,18})\s*/\s*(\d{1,18})(?![\w.])"
-)
 
 
 class Functions:
@@ -25,16 +23,26 @@ class Functions:
 
     Args:
         leaf: What a name that is neither a function nor an observable stands for.
+        parameters: The names that are known to be parameters, and so are no constants.
         axes: The bins of the channel, if there is one.
     """
 
     def __init__(
-        self, document: Document, leaf: Callable[[str], Expression], axes: tuple[Axis, ...] = ()
+        self,
+        document: Document,
+        leaf: Callable[[str], Expression],
+        parameters: Iterable[str],
+        axes: tuple[Axis, ...] = (),
     ) -> None:
         self._entries = document.named["functions"]
         self._leaf, self._axes = leaf, axes
         self._known: dict[str, Expression] = dict(centres(axes)) if axes else {}
         self._open: list[str] = []
+        self._parameters = parameters
+
+    @cached_property
+    def _defined(self) -> set[str]:
+        return {*self._entries, *self._parameters, *(axis.name for axis in self._axes)}
 
     def expand(self, operand: str | float) -> Expression:
         """Return the tree of a number or a name."""
@@ -88,8 +96,7 @@ class Functions:
                     total = Call("+", (coefficient, Call("*", (x, total))))
                 return total
             case "generic_function" | "generic":
-                _check_divisions(entry)
-                expression = parse(value["expression"], self.expand)
+                expression = parse_root(value["expression"], self.expand, self._defined)
                 _warn_if_cut(entry, expression)
                 return expression
             case "histogram" if self._axes:
@@ -124,11 +131,3 @@ def _warn_if_cut(entry: Entry, expression: Expression) -> None:
             HistforgeWarning,
             stacklevel=2,
         )
-
-
-def _check_divisions(entry: Entry) -> None:
-    for match in _INTEGER_DIVISION.finditer(entry.value["expression"]):
-        top, bottom = int(match[1]), int(match[2])
-        if bottom and top % bottom:
-            cause = f"{top}/{bottom} is {top // bottom} in ROOT but {top / bottom:.3g} elsewhere"
-            raise entry.refusal(cause, f"Write {top}.0/{bottom} or {top // bottom}")

@@ -115,7 +115,7 @@ class Variables:
             return arguments[name]
 
         try:
-            return formula.parse(element.required("Expression"), resolve)
+            return formula.parse_root(element.required("Expression"), resolve, arguments)
         except InputError as error:
             raise element.error(error.problems[0].cause, error.problems[0].remedy) from None
 
