@@ -215,8 +215,6 @@ def test_lines_that_contradict_each_other(lines, words):
         ("kmax 2", "shapes * a FAKE", "no shapes line covers process 'sig' in channel 'b'"),
         ("12   30", "12", "line 5: this line has 1 entries for the 2 channels"),
         ("12   30", "12 -3", "line 5: an observation is negative"),
-        ("12   30", "12 -1", "line 5: the counting channel 'b' has no observation"),
-        ("observation", "#", "has no observation"),
         ("a    b\nobs", "a    c\nobs", "line 6: the channel 'b' is not on line 4"),
         ("bkg  top", "bkg  bkg", "line 7: process 'bkg' in channel 'b' has 2 columns"),
         ("0    1    2", "3    1    2", "line 8: 'sig' is a signal in one channel"),

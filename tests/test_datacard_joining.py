@@ -90,7 +90,8 @@ def test_a_strength_for_each_signal(device):
     assert hf.fit(model).values == approx({"r_ggH": (12 - 10) / 3, "r_qqH": 30 - 28}, abs=1e-6)
     named = load(TWO_SIGNALS, split_signals={"q.*": "vbf"})
     assert named.spec().poi == "vbf"
-    assert rates(named, vbf=2, r=3) == approx([19, 30])
+    assert set(parameters(named)) == {"vbf"}
+    assert rates(named, vbf=2) == approx([13, 30])
 
 
 def test_a_masked_channel_is_not_read():
@@ -116,6 +117,7 @@ def test_freezing(options, fixed):
         ({"masks": "d"}, "no channel matches"),
         ({"masks": "*"}, "every channel is masked"),
         ({"split_signals": {"top": "mu"}}, "no signal process matches"),
+        ({"split_signals": {"sig": "1"}}, "not the name of a signal strength"),
         ({"keywords": {"MASS": 1}}, "not a free keyword"),
         ({"mass": float("nan")}, "the mass is nan"),
     ],

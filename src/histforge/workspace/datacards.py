@@ -37,7 +37,8 @@ def load_datacards(
         basedir: Where the paths in the cards start from; by default each card's own folder.
         keywords: The values of other placeholders: {"ERA": 2018} for $ERA.
         split_signals: True gives each signal process the strength `r_<process>` in place of `r`.
-            A mapping gives the name for each process. The first one is the default POI.
+            A mapping gives the name for each process, and leaves any other signal unscaled. The
+            first one is the default POI.
         masks: Channels to leave out. Their histograms are not read.
         freeze: Parameters to fix at their starting values.
         freeze_groups: Groups whose members to fix.

@@ -6,7 +6,8 @@ import os
 from collections.abc import Sequence
 
 from histforge.formats.base import Reading
-from histforge.formats.datacard.joining import KEEP_NAMES, Options, Part, join
+from histforge.formats.datacard.card import KEEP_NAMES, Part
+from histforge.formats.datacard.joining import Options, join
 from histforge.formats.datacard.statements import parse_card
 from histforge.formats.lowered import SpecReading
 

@@ -6,17 +6,18 @@ import math
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from histforge.errors import HistforgeWarning, InputError, Problem
 from histforge.spec import Gaussian, Parameter
 
+KEEP_NAMES = "."
 LOG_KINDS = ("lnN", "lnU")
-# With histograms, the spellings that end in 2 mean the same as those that do not.
+# With histograms, the spellings that end in a digit mean the same as those that do not.
 SHAPE_KINDS = tuple(
     kind + optional
-    for kind in ("shape", "shapeN", "shapeU", "shape2", "shapeN2")
+    for kind in ("shape", "shapeN", "shapeU", "shape1", "shapeN1", "shape2", "shapeN2")
     for optional in ("", "?")
 )
 
@@ -38,6 +39,13 @@ class Place(NamedTuple):
     def warn(self, cause: str, remedy: str = "") -> None:
         """Warn that this line is probably not what its author meant."""
         warnings.warn(str(self.problem(cause, remedy)), HistforgeWarning, stacklevel=2)
+
+
+class Line(NamedTuple):
+    """The words of a line, without its comment."""
+
+    place: Place
+    words: list[str]
 
 
 class Faults:
@@ -106,10 +114,6 @@ class Nuisance:
     entries: dict[Column, Entry]
     sideband: float = 0.0
 
-    def emptied(self, name: str) -> Nuisance:
-        """Return a line of the same kind with another name and no entries."""
-        return replace(self, name=name, entries={})
-
 
 @dataclass(kw_only=True)
 class Declaration:
@@ -160,8 +164,11 @@ class Card:
     Attributes:
         place: The `rate` line.
         observations: For every channel; None where the card gives no number, or gives −1.
-        rate_params: The names of the parameters and formulas that multiply each column.
+        rate_params: The names of the parameters and formulas that multiply each column, with
+            their lines. Both are in the order in which Combine defines them.
         groups: The line on which each member joined.
+        edits: The words after each `nuisance edit`.
+        content: The card's text.
     """
 
     place: Place
@@ -173,16 +180,32 @@ class Card:
     nuisances: list[Nuisance] = field(default_factory=list)
     declarations: list[Declaration] = field(default_factory=list)
     functions: list[Function] = field(default_factory=list)
-    rate_params: dict[Column, list[str]] = field(default_factory=dict)
+    rate_params: dict[Column, list[tuple[str, Place]]] = field(default_factory=dict)
     flat: dict[str, Place] = field(default_factory=dict)
     groups: dict[str, dict[str, Place]] = field(default_factory=dict)
     frozen: set[str] = field(default_factory=set)
     mc_stats: dict[str, McStats] = field(default_factory=dict)
+    edits: list[Line] = field(default_factory=list)
+    content: bytes = b""
 
     def names(self) -> list[str]:
         """Return the parameters that the lines so far define."""
         declared = [declaration.parameter.name for declaration in self.declarations]
         return list(dict.fromkeys([nuisance.name for nuisance in self.nuisances] + declared))
+
+
+class Part(NamedTuple):
+    """A card, and the label that its channels get."""
+
+    label: str
+    card: Card
+
+    def channel_names(self) -> dict[str, str]:
+        """Return what the model calls each channel, by the rule of combineCards.py."""
+        channels = self.card.observations
+        if self.label == KEEP_NAMES:
+            return {channel: channel for channel in channels}
+        return {c: self.label if len(channels) == 1 else f"{self.label}_{c}" for c in channels}
 
 
 def number(word: str, meaning: str) -> float:
@@ -214,5 +237,6 @@ def parse_entry(word: str, name: str, kind: str) -> Entry | None:
     if value < 0 or (down is not None and min(down, value) <= 0):
         remedy = "Give a number above 0, or - for no effect. A 10% fall is the factor 0.9"
         raise InputError.of(f"the entry {word!r} of {name!r} is not positive", remedy)
-    entry = Entry(value, down, name)
-    return None if value == 0 or (kind in LOG_KINDS and entry.factors == (1, 1)) else entry
+    # Edits take the pair 1/1 for an entry, as in Combine.
+    is_empty = value == 0 or (kind in LOG_KINDS and value == 1 and not asymmetric)
+    return None if is_empty else Entry(value, down, name)

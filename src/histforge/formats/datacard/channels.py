@@ -10,7 +10,7 @@ import numpy as np
 
 from histforge.errors import InputError
 from histforge.formats.datacard.card import Column, Entry, Faults, McStats, Nuisance
-from histforge.formats.datacard.mc_stats import BinTerms, Process
+from histforge.formats.datacard.mc_stats import BinTerms, Process, factor_at
 from histforge.formats.datacard.morphing import LOG_NORMAL, Variation, morphed_sample
 from histforge.formats.datacard.parameters import Parameters
 from histforge.formats.datacard.templates import Template, Templates
@@ -25,7 +25,7 @@ class Channels:
     """Lowers the channels of one card, and records their faults.
 
     Args:
-        strengths: The parameter that scales each signal process.
+        strengths: The parameter that scales each signal process, if one does.
 
     Attributes:
         bin_parameters: The names of the parameters that autoMCStats has added.
@@ -65,14 +65,44 @@ class Channels:
         if len(faults.problems) > faults_before:
             return None
         with faults.at(card.place):
-            self._check_processes(channel, processes, len(observed))
+            self._check_processes(channel, processes, observed)
             samples = [process.sample for process in processes]
+            observed = observed or self._background(name, samples)
             if mc_stats and mc_stats.threshold >= 0:
                 samples = self._with_bin_terms(name, processes, mc_stats)
             return Channel(name=name, samples=tuple(samples), observed=observed)
         return None
 
+    def _is_blinded(self, channel: str) -> bool:
+        card = self._card
+        if card.observations[channel] is not None or self._templates.exists(Column(channel, _DATA)):
+            return False
+        # An observation of −1 with a shapes line just for the data promises a histogram.
+        is_named = any(Column(each, _DATA) in card.shapes for each in (channel, "*"))
+        return not (is_named and card.observation_place != card.place)
+
+    def _background(self, name: str, samples: list[Sample]) -> tuple[float, ...]:
+        """Return the counts that stand for the data of a blinded channel."""
+        values = self._parameters.without_signal()
+        total = np.zeros(len(samples[0].nominal))
+        for sample in samples:
+            nominal = np.maximum(sample.nominal, -np.inf if sample.floor is None else sample.floor)
+            if sample.renormalised:
+                nominal *= sum(sample.nominal) / nominal.sum()
+            total += factor_at(sample, values) * nominal
+        if not np.isfinite(total).all():
+            cause = f"a formula in the blinded channel {name!r} is not finite with no signal"
+            raise InputError.of(cause, "Start its arguments elsewhere, or give an observation")
+        self._card.observation_place.warn(
+            f"channel {name!r} is blinded, so its expected background stands for the data",
+            "Use the expected results only",
+        )
+        return tuple(total.clip(0).tolist())
+
     def _observed(self, channel: str) -> tuple[float, ...]:
+        """Return the counts of a channel; none if it is blinded."""
+        if self._is_blinded(channel):
+            return ()
         stated = self._card.observations[channel]
         data = self._templates.nominal(Column(channel, _DATA))
         if data is None:
@@ -102,8 +132,8 @@ class Channels:
             return None
         variations, scales = self._variations(column, nominal)
         is_signal = column.process in self._card.signals
-        names = [self._strengths[column.process]] if is_signal else []
-        names += self._card.rate_params.get(column, [])
+        names = [self._strengths[column.process]] if column.process in self._strengths else []
+        names += [name for name, _ in self._card.rate_params.get(column, [])]
         names += [nuisance.name for nuisance, _ in sidebands]
         if sidebands:
             rate = _sideband_weight(column, rate, sidebands)
@@ -169,14 +199,18 @@ class Channels:
                     variations.append(variation)
         return variations, scales
 
-    def _check_processes(self, channel: str, processes: list[Process], bins: int) -> None:
+    def _check_processes(
+        self, channel: str, processes: list[Process], observed: tuple[float, ...]
+    ) -> None:
         if not processes:
             cause = f"every rate in channel {channel!r} is 0"
             raise InputError.of(cause, "Give it a process, or remove or mask the channel")
+        bins = len(observed or processes[0].sample.nominal)
+        other = "the data have" if observed else f"{processes[0].sample.name!r} has"
         for sample, _, _ in processes:
             if len(sample.nominal) != bins:
                 cause = f"{Column(channel, sample.name)} has {len(sample.nominal)} bins"
-                raise InputError.of(f"{cause}, but the data have {bins}", "Use one binning there")
+                raise InputError.of(f"{cause}, but {other} {bins}", "Use one binning there")
         if all(process.is_signal for process in processes):
             remedy = "Check the process numbers: those up to 0 are signals"
             self._card.place.warn(f"channel {channel!r} has no background", remedy)

@@ -19,59 +19,60 @@ from histforge.formats.datacard.card import (
     parameter_name,
     parse_entry,
 )
-
-
-class _Miss(InputError):
-    """A pattern matched nothing, which `ifexists` allows."""
-
-
-def matching(pattern: str, names: Iterable[str], meaning: str) -> list[str]:
-    """Return the names that are the pattern, or that match it whole as a regular expression."""
-    names = list(dict.fromkeys(names))
-    if pattern == "*" and names:
-        return names
-    try:
-        expression = re.compile(pattern)
-    except (re.error, RecursionError, OverflowError) as error:
-        if pattern in names:
-            return [pattern]
-        cause = f"{pattern!r} is not a regular expression: {error}"
-        raise InputError.of(cause, "Write .* for any text, or * alone for all") from None
-    if found := [name for name in names if name == pattern or expression.fullmatch(name)]:
-        return found
-    raise _Miss.of(f"no {meaning} matches {pattern!r}", suggest(pattern, names))
+from histforge.formats.datacard.patterns import NoMatchError, combine_matches, matching
 
 
 @dataclass(frozen=True)
 class _Edit:
+    """One edit. It is refused where Combine would silently do something else than it says.
+
+    Attributes:
+        is_moved: Whether combineCards.py wrote it. Then only what Combine selects counts.
+    """
+
     card: Card
     place: Place
     options: frozenset[str]
+    is_moved: bool
 
     def add(self, process: str, channel: str, name: str, kind: str, value: str) -> None:
         if kind not in (*LOG_KINDS, *SHAPE_KINDS):
             raise InputError.of(f"an edit cannot add the type {kind!r}", "Add lnN, lnU or a shape")
         name = parameter_name(name)
         entry, columns = parse_entry(value, name, kind), self._columns(process, channel)
-        line = self._line(name, kind)
         if entry:
             for column in columns:
-                _put(line, column, entry, self.options)
+                self._add_entry(name, kind, column, entry, self.options)
 
     def drop(self, process: str, channel: str, name: str) -> None:
-        self._take(process, channel, name)
+        self._take(self._columns(process, channel), name)
 
     def rename(self, process: str, channel: str, old: str, new: str) -> None:
-        for source, column, entry in self._take(process, channel, re.escape(old)):
-            line = self._line(parameter_name(new), source.kind, source)
-            if column in line.entries:
-                # Both effects stay, on one parameter.
-                self.card.nuisances.append(line := source.emptied(line.name))
-            line.entries[column] = entry
+        columns, new = self._columns(process, channel), parameter_name(new)
+        kinds = {line.kind for line in self._lines(re.escape(old))}
+        for line in self.card.nuisances:
+            if line.name == new and line.kind in kinds:
+                for column in filter(line.entries.__contains__, columns):
+                    cause = f"Combine would erase the entry that {new!r} has for {column}"
+                    raise InputError.of(cause, "Drop that entry first, or use merge to keep both")
+        for source, column, entry in self._take(columns, re.escape(old)):
+            _check_first_renaming(source, entry)
+            _put(self._line(new, source.kind, column, source.sideband), column, entry, ())
 
     def rename_everywhere(self, old: str, new: str) -> None:
         card, new = self.card, parameter_name(new)
-        (old,) = matching(re.escape(parameter_name(old)), card.names(), "parameter above this line")
+        if old in self._free_parameters():
+            cause = f"Combine does not rename a rateParam, extArg or flatParam such as {old!r}"
+            raise InputError.of(cause, "Change the name on its own lines")
+        self._select(re.escape(old), card.names(), "parameter above this line")
+        shapes = [line for line in card.nuisances if line.kind in SHAPE_KINDS]
+        taken = {column for line in shapes if line.name == new != old for column in line.entries}
+        for line in shapes:
+            for column, entry in line.entries.items() if line.name == old else ():
+                _check_first_renaming(line, entry)
+                if column in taken:
+                    cause = f"Combine would use the histograms of {old!r} twice for {column}"
+                    raise InputError.of(cause, f"Drop the entry that {new!r} has there")
 
         def renamed(name: str) -> str:
             return new if name == old else name
@@ -82,22 +83,22 @@ class _Edit:
             each.parameter = each.parameter._replace(name=renamed(each.parameter.name))
         for function in card.functions:
             function.arguments = {word: renamed(n) for word, n in function.arguments.items()}
-        for names in card.rate_params.values():
-            names[:] = map(renamed, names)
-        for members in (card.flat, *card.groups.values()):
+        for members in card.groups.values():
             if old in members:
                 members[new] = members.pop(old)
         card.frozen = set(map(renamed, card.frozen))
 
     def merge(self, process: str, channel: str, kept: str, merged: str) -> None:
-        for source, column, entry in self._take(process, channel, merged):
-            _put(self._line(parameter_name(kept), source.kind, source), column, entry, {"addq"})
+        kept = parameter_name(kept)
+        for source, column, entry in self._take_factors(process, channel, merged, [kept]):
+            self._add_entry(kept, source.kind, column, entry, {"addq"})
 
     def split(self, process: str, channel: str, old: str, *parts: str) -> None:
-        for source, column, _ in self._take(process, channel, old):
-            for name, value in zip(map(parameter_name, parts[:2]), parts[2:], strict=True):
+        names = [parameter_name(name) for name in parts[:2]]
+        for source, column, _ in self._take_factors(process, channel, old, names):
+            for name, value in zip(names, parts[2:], strict=True):
                 if entry := parse_entry(value, name, source.kind):
-                    self._line(name, source.kind, source).entries[column] = entry
+                    self._add_entry(name, source.kind, column, entry, {"overwrite"})
 
     def changepdf(self, name: str, kind: str) -> None:
         for line in self._lines(name):
@@ -107,34 +108,61 @@ class _Edit:
             line.kind = kind
 
     def freeze(self, name: str) -> None:
-        self.card.frozen.update(matching(name, self.card.names(), "parameter above this line"))
+        free = self._free_parameters()
+        anchored = name if name == "*" else f"^{name}$"
+        found = self._select(
+            name, [*self.card.names(), *free], "parameter above this line", anchored
+        )
+        frozen = [each for each in found if each in free] or found
+        if spared := [each for each in found if each not in frozen]:
+            self.place.warn(
+                f"{spared[0]!r} is not frozen: as in Combine, a pattern that matches a rateParam, "
+                "extArg or flatParam freezes only those",
+                "Freeze the others on a line of their own",
+            )
+        self.card.frozen.update(frozen)
 
     def flip(self, process: str, channel: str, name: str) -> None:
         if self.options.isdisjoint(("p2n", "n2p")):
             raise InputError.of("flip has no direction", "Add p2n, n2p or both")
-        for line, column, entry in self._take(process, channel, name):
-            if line.kind not in LOG_KINDS:
-                raise InputError.of(f"{line.name!r} is a {line.kind}", "Flip only lnN or lnU")
+        for line, column, entry in self._take_factors(process, channel, name, []):
             down = entry.factors[0]
             if (down < 1 and "p2n" in self.options) or (down > 1 and "n2p" in self.options):
                 entry = entry._replace(value=1 / entry.value, down=entry.down and 1 / entry.down)
             line.entries[column] = entry
 
+    def _free_parameters(self) -> list[str]:
+        card = self.card
+        declared = [each.parameter.name for each in card.declarations if each.kind != "param"]
+        return [*declared, *card.flat, *(function.name for function in card.functions)]
+
+    def _select(
+        self, pattern: str, names: Iterable[str], meaning: str, in_combine: str = ""
+    ) -> list[str]:
+        """Return the names that match a pattern, which Combine may spell in another way."""
+        found = matching(pattern, names, meaning)
+        missed = [name for name in found if not combine_matches(in_combine or pattern, name)]
+        if missed and not self.is_moved:
+            cause = f"in Combine the regular expression {pattern!r} would miss {missed[0]!r}"
+            raise InputError.of(cause, f"Write {re.escape(missed[0])}, before any shorter choice")
+        return [name for name in found if name not in missed]
+
     def _columns(self, process: str, channel: str) -> list[Column]:
-        channels = set(matching(channel, self.card.observations, "channel"))
+        # In a channel, and only there, + stands for itself.
+        channels = set(self._select(channel.replace("+", r"\+"), self.card.observations, "channel"))
         columns = [column for column in self.card.rates if column.channel in channels]
-        processes = set(matching(process, (column.process for column in columns), "process there"))
+        processes = set(self._select(process, (c.process for c in columns), "process there"))
         return [column for column in columns if column.process in processes]
 
     def _lines(self, pattern: str) -> list[Nuisance]:
         lines = self.card.nuisances
-        known = (line.name for line in lines)
-        names = set(matching(parameter_name(pattern), known, "nuisance above this line"))
+        names = set(
+            self._select(pattern, (line.name for line in lines), "nuisance above this line")
+        )
         return [line for line in lines if line.name in names]
 
-    def _take(self, process: str, channel: str, name: str) -> list[tuple[Nuisance, Column, Entry]]:
-        """Remove the entries that the three patterns select, and return them."""
-        columns = self._columns(process, channel)
+    def _take(self, columns: list[Column], name: str) -> list[tuple[Nuisance, Column, Entry]]:
+        """Remove the entries that the matching lines have in some columns, and return them."""
         return [
             (line, column, line.entries.pop(column))
             for line in self._lines(name)
@@ -142,15 +170,48 @@ class _Edit:
             if column in line.entries
         ]
 
-    def _line(self, name: str, kind: str, source: Nuisance | None = None) -> Nuisance:
-        """Return the line of a name and a kind, which is added if there is none."""
-        sideband = source.sideband if source else 0.0
-        for line in self.card.nuisances:
-            if (line.name, line.kind, line.sideband) == (name, kind, sideband):
-                return line
-        line = Nuisance(place=self.place, name=name, kind=kind, entries={}, sideband=sideband)
-        self.card.nuisances.append(line)
-        return line
+    def _take_factors(
+        self, process: str, channel: str, name: str, targets: list[str]
+    ) -> list[tuple[Nuisance, Column, Entry]]:
+        """Take entries that must be log-normal, from other lines than those they are to go to."""
+        taken = self._take(self._columns(process, channel), name)
+        for line, _, _ in taken:
+            if line.kind not in LOG_KINDS:
+                raise InputError.of(f"{line.name!r} is a {line.kind}", "Do this only to lnN or lnU")
+            if line.name in targets:
+                cause = f"{line.name!r} is both the old and a new name, so Combine would erase it"
+                raise InputError.of(cause, "Choose another name or a narrower pattern")
+        return taken
+
+    def _add_entry(
+        self, name: str, kind: str, column: Column, entry: Entry, options: Iterable[str]
+    ) -> None:
+        if entry.value == 1 and entry.down is None:
+            cause = f"Combine ignores an edit that adds the {kind} {name!r} with the value 1"
+            raise InputError.of(cause, "Give the shape a line of its own, or remove the edit")
+        own = [line for line in self.card.nuisances if line.name == name]
+        if own and all(line.kind != kind for line in own):
+            raise InputError.of(f"{name!r} is already a {own[0].kind}", "Use that type, or rename")
+        _put(self._line(name, kind, column), column, entry, options)
+
+    def _line(self, name: str, kind: str, column: Column, sideband: float = 0.0) -> Nuisance:
+        """Return the last line of a name and a kind, which is added if there is none."""
+        key = (name, kind, sideband)
+        lines = [n for n in self.card.nuisances if (n.name, n.kind, n.sideband) == key]
+        if self.is_moved:  # The lines of several cards are one line there.
+            lines.sort(key=lambda line: column in line.entries)
+        if not lines:
+            lines = [
+                Nuisance(place=self.place, name=name, kind=kind, entries={}, sideband=sideband)
+            ]
+            self.card.nuisances += lines
+        return lines[-1]
+
+
+def _check_first_renaming(line: Nuisance, entry: Entry) -> None:
+    if line.kind in SHAPE_KINDS and entry.template != line.name:
+        cause = f"the shape {entry.template!r} is renamed twice, so Combine loses its histograms"
+        raise InputError.of(cause, "Rename it in one step")
 
 
 def _put(line: Nuisance, column: Column, entry: Entry, options: Iterable[str]) -> None:
@@ -161,7 +222,8 @@ def _put(line: Nuisance, column: Column, entry: Entry, options: Iterable[str]) -
         if line.kind not in LOG_KINDS:
             raise InputError.of(f"{line.kind} entries do not add in quadrature", "Use lnN or lnU")
         entry = _in_quadrature(line.entries[column], entry, column)
-    line.entries[column] = entry
+    # The histograms of a renamed shape keep their old name.
+    line.entries[column] = entry._replace(template=line.entries.get(column, entry).template)
 
 
 def _in_quadrature(first: Entry, second: Entry, column: Column) -> Entry:
@@ -171,6 +233,9 @@ def _in_quadrature(first: Entry, second: Entry, column: Column) -> Entry:
         if logs[0] * logs[1] < 0:
             cause = f"the factors {one:g} and {other:g} on {column} go in opposite directions"
             raise InputError.of(cause, "Flip one before adding them in quadrature")
+        if one == 1 < other:
+            cause = f"Combine would add the factor {other:g} to 1 on {column} as 1/{other:g}"
+            raise InputError.of(cause, "Write the entry that is meant, with overwrite")
         sides.append(math.exp(min(math.copysign(math.hypot(*logs), sum(logs)), 700)))
     symmetric = first.down is None and second.down is None
     return first._replace(value=sides[1], down=None if symmetric else sides[0])
@@ -189,8 +254,8 @@ _COMMANDS: dict[str, tuple[Callable[..., None], str, tuple[str, ...]]] = {
 }
 
 
-def apply_edit(card: Card, place: Place, words: list[str]) -> None:
-    """Change a card as the words after `nuisance edit` say."""
+def apply_edit(card: Card, place: Place, words: list[str], is_moved: bool = False) -> None:
+    """Change a card as the words after `nuisance edit` say, in it or after combineCards.py."""
     command, *arguments = words or [""]
     if command not in _COMMANDS:
         raise InputError.of(f"{command!r} is not an edit", suggest(command, _COMMANDS))
@@ -203,9 +268,9 @@ def apply_edit(card: Card, place: Place, words: list[str]) -> None:
         remedy = f"Write: nuisance edit {command} {form} [{'|'.join((*allowed, 'ifexists'))}]"
         raise InputError.of(f"this is not the form of {command}", remedy)
     try:
-        action(_Edit(card, place, options), *arguments[:size])
-    except _Miss as miss:
-        if "ifexists" not in options:
+        action(_Edit(card, place, options, is_moved), *arguments[:size])
+    except NoMatchError as miss:
+        if not ("ifexists" in options or is_moved):
             (problem,) = miss.problems
             cause = f"{problem.cause}, and the line does not end with ifexists"
             raise InputError(replace(problem, cause=cause)) from None

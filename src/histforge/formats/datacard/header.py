@@ -5,21 +5,15 @@ from __future__ import annotations
 import re
 from collections import Counter
 from collections.abc import Collection, Iterator
-from typing import NamedTuple
+from difflib import get_close_matches
 
 from histforge.errors import InputError, suggest
-from histforge.formats.datacard.card import Card, Column, Faults, Place, Shapes, number
+from histforge.formats.datacard.card import Card, Column, Faults, Line, Place, Shapes, number
 
 _COUNTS = ("imax", "jmax", "kmax")
 _MOST_LINES = {"bin": 2, "process": 2, "observation": 1, "rate": 1} | dict.fromkeys(_COUNTS, 1)
+_COUNT = re.compile(r"[-+\d.,eE]+")
 _INTEGER = re.compile(r"[-+]?\d{1,9}")
-
-
-class Line(NamedTuple):
-    """The words of a line, without its comment."""
-
-    place: Place
-    words: list[str]
 
 
 class Header:
@@ -144,6 +138,10 @@ def _check_is_title(place: Place, words: list[str], statements: Collection[str])
         is_statement = words[:2] == ["nuisance", "edit"] or bool(numeric and words[1] in statements)
     if is_statement:
         raise place.error(f"this {words[1]} line is above the rate line", "Move it below")
+    # Without this a slip in the keyword would blind the card.
+    has_counts = len(words) > 1 and all(map(_COUNT.fullmatch, words[1:]))
+    if has_counts and get_close_matches(words[0][:40].lower(), ("observation", "obs", "data_obs")):
+        raise place.error(f"{words[0][:40]!r} is not a keyword", "Write observation")
     has_file = len(words) > 3 and words[3].endswith((".root", "FAKE"))
     if has_file and words[0].lower().startswith("shap"):
         raise place.error(f"{words[0][:40]!r} is not a keyword", "Write shapes")

@@ -7,34 +7,19 @@ import os
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
 
 from histforge.errors import InputError, suggest
 from histforge.formats.datacard import mc_stats
-from histforge.formats.datacard.card import Card, Faults
+from histforge.formats.datacard.card import Card, Faults, Part
 from histforge.formats.datacard.channels import Channels
-from histforge.formats.datacard.edits import matching
+from histforge.formats.datacard.joined_edits import check_joined_edits
 from histforge.formats.datacard.parameters import Parameters
+from histforge.formats.datacard.patterns import matching
 from histforge.formats.datacard.templates import Templates
 from histforge.formats.histograms import HistogramFiles
 from histforge.spec import Channel, Spec
 
 POI = "r"
-KEEP_NAMES = "."
-
-
-class Part(NamedTuple):
-    """A card, and the label that its channels get."""
-
-    label: str
-    card: Card
-
-    def channel_names(self) -> dict[str, str]:
-        """Return what the model calls each channel, by the rule of combineCards.py."""
-        channels = self.card.observations
-        if self.label == KEEP_NAMES:
-            return {channel: channel for channel in channels}
-        return {c: self.label if len(channels) == 1 else f"{self.label}_{c}" for c in channels}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -73,6 +58,7 @@ def join(parts: Sequence[Part], options: Options, source: str) -> Spec:
     cards = [part.card for part in parts]
     strengths = _strengths(cards, options.split_signals)
     placeholders, masked = options.placeholders(), _masked(parts, options.masks)
+    check_joined_edits(parts)
     parameters = Parameters(cards, strengths.values(), options.mass)
     groups = _groups(cards, parameters)
     faults = Faults()
@@ -107,7 +93,7 @@ def join(parts: Sequence[Part], options: Options, source: str) -> Spec:
 
 
 def _strengths(cards: Sequence[Card], split: bool | Mapping[str, str]) -> dict[str, str]:
-    """Return the parameter that scales each signal process, in the order of the columns."""
+    """Return the parameter that scales each signal process. Those that no map names have none."""
     is_signal: dict[str, bool] = {}
     for card in cards:
         for process in dict.fromkeys(column.process for column in card.rates):
@@ -115,13 +101,16 @@ def _strengths(cards: Sequence[Card], split: bool | Mapping[str, str]) -> dict[s
                 cause = f"{process!r} is a signal in one card and a background in another"
                 raise card.place.error(cause, "Give it numbers on one side of 0, or two names")
     signals = [process for process in is_signal if is_signal[process]]
-    if not isinstance(split, Mapping):
+    if not (split and isinstance(split, Mapping)):
         return {process: f"{POI}_{process}" if split else POI for process in signals}
     strengths: dict[str, str] = {}
     for pattern, name in split.items():
+        if not isinstance(name, str) or not name or name[0].isdecimal():
+            cause = f"{name!r} is not the name of a signal strength"
+            raise InputError.of(cause, "Give a name, or leave the signal out to keep it unscaled")
         for process in matching(pattern, signals, "signal process"):
             strengths.setdefault(process, name)
-    return strengths | {process: POI for process in signals if process not in strengths}
+    return strengths
 
 
 def _masked(parts: Sequence[Part], patterns: Sequence[str]) -> set[str]:

@@ -59,7 +59,7 @@ class BinTerms:
         total, variance = np.zeros((2, len(processes[0].errors)))
         for sample, errors, is_signal in processes:
             if line.include_signal or not is_signal:
-                factor = _factor_at(sample, starts)
+                factor = factor_at(sample, starts)
                 total += factor * np.maximum(sample.nominal, FLOOR)
                 variance += (factor * errors) ** 2
         if not np.isfinite(total).all():
@@ -119,7 +119,7 @@ def _events(total: Values, variance: Values) -> Values:
     return np.floor(0.5 + total**2 / np.where(variance > 0, variance, np.inf))
 
 
-def _factor_at(sample: Sample, values: Mapping[str, float]) -> float:
+def factor_at(sample: Sample, values: Mapping[str, float]) -> float:
     """Return the product of a sample's factors while every log-normal is 1."""
     factors = [values[name] for name in sample.factors]
     return math.prod(factors + [float(evaluate(f.expression, values)) for f in sample.formulas])

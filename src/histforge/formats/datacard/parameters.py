@@ -35,9 +35,14 @@ class Parameters:
                 with faults.at(nuisance.place):
                     self._add_nuisance(nuisance)
         declarations = [declaration for card in cards for declaration in card.declarations]
+        # Of several extArg lines the last holds, and of any other kind the first.
+        last = {each.parameter.name: each for each in declarations if each.kind == "extArg"}
         for declaration in sorted(declarations, key=lambda each: _PRECEDENCE[each.kind]):
-            with faults.at(declaration.place):
-                self._declare(declaration)
+            used = last[declaration.parameter.name] if declaration.kind == "extArg" else declaration
+            if used.parameter != declaration.parameter:
+                declaration.place.warn(f"this extArg is replaced by that on {_where(used.place)}")
+            with faults.at(used.place):
+                self._declare(used)
         self._add_formulas([each for card in cards for each in card.functions], mass, faults)
         faults.raise_any()
 
@@ -46,6 +51,13 @@ class Parameters:
         self.defined[parameter.name] = parameter
         if constraint:
             self.constraints[parameter.name] = constraint
+
+    def without_signal(self) -> dict[str, float]:
+        """Return the values before any fit: strengths at 0, and sidebands at their counts."""
+        values = {name: parameter.init for name, parameter in self.defined.items()}
+        counted = ((n, term) for n, term in self.constraints.items() if isinstance(term, Poisson))
+        values |= {name: term.observed / term.scale for name, term in counted}
+        return values | dict.fromkeys(self._strengths, 0.0)
 
     def _add_nuisance(self, nuisance: Nuisance) -> None:
         name = nuisance.name

@@ -5,7 +5,7 @@ from __future__ import annotations
 import io
 import math
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from fnmatch import fnmatchcase
 
 from histforge.errors import InputError, suggest
@@ -13,9 +13,11 @@ from histforge.formats.datacard.card import (
     LOG_KINDS,
     SHAPE_KINDS,
     Card,
+    Column,
     Declaration,
     Faults,
     Function,
+    Line,
     McStats,
     Nuisance,
     Place,
@@ -24,7 +26,7 @@ from histforge.formats.datacard.card import (
     parse_entry,
 )
 from histforge.formats.datacard.edits import apply_edit
-from histforge.formats.datacard.header import Header, Line
+from histforge.formats.datacard.header import Header
 from histforge.spec import Gaussian, Parameter
 
 _UNSUPPORTED = {
@@ -43,27 +45,37 @@ _ENTRY = re.compile(r"[-\d./]+")
 _LOOSE = re.compile(r"(?<=[\[,]) | (?=[\],])")
 
 
-def parse_card(content: bytes, file: str) -> Card:
+def parse_card(content: bytes, file: str, with_edits: bool = True) -> Card:
     """Return a card with its edits applied, or raise the faults of all its lines."""
     lines = _lines(content, file)
     header = Header(lines, file, (*_STATEMENTS, *_UNSUPPORTED))
     card, faults = header.card(), Faults()
     kinds: dict[str, set[str]] = {}
-    counted, edited = 0, False
+    counted, card.content = 0, content
     for place, words in lines:
         with faults.at(place):
             name, kind = _name_and_kind(place, words)
             _STATEMENTS[kind](card, place, name, kind, words[2:])
             counted += kind in (*LOG_KINDS, *SHAPE_KINDS, "gmN", "param")
-            edited |= kind == "edit"
+            if kind == "edit" and with_edits:
+                apply_edit(card, place, words[2:])
             kinds.setdefault(name, set()).add(kind)
             if kind in ("lnN", "shape") and kinds[name] >= {"lnN", "shape"}:
                 remedy = "Join the two lines into one of the type shape?"
                 raise InputError.of(f"{name!r} is both an lnN and a shape", remedy)
     faults.raise_any()
-    if not edited:
+    if not card.edits:
         header.check_count("kmax", counted, "nuisance lines")
+    _order_definitions(card)
     return card
+
+
+def _order_definitions(card: Card) -> None:
+    """Put the line that Combine uses before any other that defines the same name."""
+    places = dict.fromkeys(place for uses in card.rate_params.values() for _, place in uses)
+    rank = {place: index for index, place in enumerate(places)}
+    card.declarations.sort(key=lambda line: rank.get(line.place, -1))
+    card.functions.sort(key=lambda line: rank[line.place])
 
 
 def _lines(content: bytes, file: str) -> Iterator[Line]:
@@ -174,16 +186,18 @@ def _rate_param(card: Card, place: Place, name: str, kind: str, words: list[str]
         }
         text = " ".join(rest[:-1])
         card.functions.append(Function(place=place, name=name, text=text, arguments=arguments))
-    channels = _globbed(channel, list(card.observations), "channel")
-    processes = _globbed(process, list(dict.fromkeys(c.process for c in card.rates)), "process")
-    columns = [c for c in card.rates if c.channel in channels and c.process in processes]
+    globs = "*" in channel + process
+    channels = _globbed(channel, card.observations, "channel", globs)
+    processes = _globbed(process, dict.fromkeys(c.process for c in card.rates), "process", globs)
+    pairs = [Column(channel, process) for process in processes for channel in channels]
+    columns = [column for column in pairs if column in card.rates]
     if not columns:
         place.warn(f"{name!r} scales nothing: no column has both this channel and this process")
-    if twice := [column for column in columns if name in card.rate_params.get(column, ())]:
+    if twice := [column for column in columns if name in dict(card.rate_params.get(column, ()))]:
         cause = f"{name!r} already scales {twice[0]}, and now does so twice, as in Combine"
         place.warn(cause, "Remove one line unless its square is meant")
-    for column in columns:
-        card.rate_params.setdefault(column, []).append(name)
+    for column in pairs:
+        card.rate_params.setdefault(column, []).append((name, place))
 
 
 def _flat_param(card: Card, place: Place, name: str, kind: str, words: list[str]) -> None:
@@ -205,11 +219,12 @@ def _auto_mc_stats(card: Card, place: Place, name: str, kind: str, words: list[s
     if not words or not re.fullmatch("[01] [12]", " ".join(options)):
         raise _usage("CHANNEL autoMCStats THRESHOLD [0 or 1 to count the signal] [mode 1 or 2]")
     line = McStats(place, number(words[0], "the threshold"), options[0] == "1", options[1] == "2")
-    card.mc_stats.update(dict.fromkeys(_globbed(name, list(card.observations), "channel"), line))
+    channels = _globbed(name, card.observations, "channel", "*" in name)
+    card.mc_stats.update(dict.fromkeys(channels, line))
 
 
 def _edit(card: Card, place: Place, name: str, kind: str, words: list[str]) -> None:
-    apply_edit(card, place, words)
+    card.edits.append(Line(place, words))
 
 
 def _tightened(words: list[str]) -> list[str]:
@@ -229,8 +244,11 @@ def _ranged(place: Place, name: str, start: float, word: str) -> Parameter:
     return Parameter(name, min(max(start, low), high), low, high, fixed=low == high)
 
 
-def _globbed(pattern: str, names: list[str], meaning: str) -> set[str]:
-    found = {pattern} if pattern in names else {n for n in names if fnmatchcase(n, pattern)}
+def _globbed(pattern: str, names: Collection[str], meaning: str, globs: bool) -> list[str]:
+    """Return the names that a word selects. Combine expands ? and [] only on a line with a *."""
+    found = (
+        [pattern] if pattern in names else [n for n in names if globs and fnmatchcase(n, pattern)]
+    )
     if not found:
         raise InputError.of(f"no {meaning} matches {pattern!r}", suggest(pattern, names))
     return found

@@ -44,10 +44,8 @@ class Templates:
         """Return the line that gives a column's histograms, or None if it is a plain count."""
         if not self.card.shapes:
             return None
-        for channel in (column.channel, "*"):
-            for process in (column.process, "*"):
-                if line := self.card.shapes.get(Column(channel, process)):
-                    return None if line.file == "FAKE" else line
+        if line := self._covering(column):
+            return None if line.file == "FAKE" else line
         remedy = f"Add one, or for a counting channel: shapes * {column.channel} FAKE"
         raise self.card.place.error(f"no shapes line covers {column}", remedy)
 
@@ -60,6 +58,17 @@ class Templates:
             template = self._read(line, line.nominal, column, "")
         faults.raise_any()
         return template
+
+    def exists(self, column: Column) -> bool:
+        """Return whether a column has a histogram."""
+        line = self._covering(column)
+        if not line or line.file == "FAKE":
+            return False
+        faults = Faults()
+        with faults.at(line.place):
+            found = self.files.contains(*self._locate(line, line.nominal, column, ""))
+        faults.raise_any()
+        return found
 
     def varies(self, column: Column, name: str) -> bool:
         """Return whether a column has an Up histogram for a nuisance."""
@@ -75,6 +84,10 @@ class Templates:
             raise InputError.of(cause, "Add one such as $PROCESS_$SYSTEMATIC")
         down, up = (self._read(line, line.systematic, column, name + s) for s in ("Down", "Up"))
         return down, up
+
+    def _covering(self, column: Column) -> Shapes | None:
+        keys = (Column(c, p) for c in (column.channel, "*") for p in (column.process, "*"))
+        return next(filter(None, map(self.card.shapes.get, keys)), None)
 
     def _read(self, line: Shapes, pattern: str, column: Column, systematic: str) -> Template:
         path, name = self._locate(line, pattern, column, systematic)
