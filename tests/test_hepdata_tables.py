@@ -1,11 +1,13 @@
 """HEPData's YAML tables as the inputs of a simplified likelihood."""
 
 import json
+from itertools import pairwise
 
 import pytest
 import yaml
 
 import histforge as hf
+from histforge.formats import read_document
 
 COVARIANCE = [[9.0, 1.5, 0.2], [1.5, 4.0, -0.3], [0.2, -0.3, 1.0]]
 EXPECTED = {
@@ -126,3 +128,144 @@ def test_bad_files_are_refused(tmp_path, text, message):
 def test_the_command_writes_the_json_form(record, command):
     written = json.loads(command("tables2json", record(yields())).stdout)
     assert written == EXPECTED | {"convention": "histforge"}
+
+
+def labelled(labels, matrix_labels, order=(2, 0, 1)):
+    """Return yields, and a matrix by pairs whose rows come in another order."""
+    counts = yields() | {"independent_variables": [variable("bin", labels)]}
+    pairs = [(i, j) for i in order for j in order]
+    axes = [
+        variable(side, [matrix_labels[pair[i]] for pair in pairs]) for i, side in enumerate("ij")
+    ]
+    return counts, by_pair(pairs) | {"independent_variables": axes}
+
+
+def edges(*values):
+    return [{"low": low, "high": high} for low, high in pairwise(values)]
+
+
+@pytest.mark.parametrize(
+    ("labels", "matrix_labels"),
+    [
+        (["SR1", "SR2", "SR3"], ["sr 1", "SR-2", "$\\mathrm{SR}_{3}$"]),
+        (["low", "mid", "high"], [1, 2, 3]),
+        (["low", "mid", "high"], ["Bin 0", "Bin 1", "Bin 2"]),
+        (["low", "mid", "high"], edges(0.5, 1.5, 2.5, 3.5)),
+        ([3, 1, 2], [2, 0, 1]),
+        (edges(100, 200, 400, 900), ["100-200", "200 - 400", "400 to 900"]),
+        (edges(100, 200, 400, 900)[::-1], [650, 300, 150]),
+    ],
+)
+def test_bins_are_matched_across_spellings(record, labels, matrix_labels):
+    assert hf.load_hepdata_tables(record(*labelled(labels, matrix_labels)))["covariance"] == (
+        COVARIANCE
+    )
+
+
+@pytest.mark.parametrize(
+    ("labels", "matrix_labels"),
+    [
+        (["low", "mid", "high"], ["A", "B", "C"]),
+        (["SR1", "SR2", "SR3"], ["SR1", "SR2", "SR4"]),
+        (["SR3", "SR1", "SR2"], [1, 2, 3]),
+        ([1, 2, 3], ["low", "mid", "high"]),
+        (edges(100, 200, 400, 900), edges(100, 300, 500, 900)),
+    ],
+)
+def test_labels_that_do_not_match_are_refused(record, labels, matrix_labels):
+    with pytest.raises(hf.InputError, match="cannot be matched with those of 'Yields'"):
+        hf.load_hepdata_tables(record(*labelled(labels, matrix_labels)))
+
+
+def test_the_columns_of_a_square_matrix_may_come_in_any_order(record):
+    matrix = SQUARE | {"dependent_variables": SQUARE["dependent_variables"][::-1]}
+    assert hf.load_hepdata_tables(record(yields(), matrix))["covariance"] == COVARIANCE
+
+
+def with_errors(*errors):
+    return yields(**{"Total background": [{"value": 30, "errors": list(errors)}] * 3})
+
+
+def sizes(given):
+    return with_errors(*({"label": label, "symerror": size} for label, size in given.items()))
+
+
+@pytest.mark.parametrize(
+    ("given", "size"),
+    [
+        ({"stat": 3, "syst": 4, "total": 5}, 5),
+        ({"Total uncertainty": 4.5, "stat": 3, "syst": 4}, 4.5),
+        ({"stat": 3, "syst": 4, "stat. $\\oplus$ syst.": 5}, 5),
+        ({"stat": 12, "JES": 3, "JER": 4, "total systematic": 5}, 13),
+        ({"stat": 12, "sys,JES": 3, "sys,JER": 4, "sys": 5}, 13),
+        ({"stat": 3, "sys,total": 4}, 5),
+        ({"stat": 3, "syst": 4, "lumi": 5}, 50**0.5),
+    ],
+)
+def test_a_total_error_replaces_its_parts(record, given, size):
+    assert hf.load_hepdata_tables(record(sizes(given)))["uncertainties"] == [size] * 3
+
+
+@pytest.mark.parametrize(
+    ("given", "words"),
+    [
+        ({"total prefit": 5, "total postfit": 3}, "look like the total"),
+        ({"stat": 1, "JES": 3, "lumi": 1, "total syst": 5}, "which of the other errors"),
+        ({"stat": 3, "syst": 4, "": 5}, "no label is the sum"),
+    ],
+)
+def test_an_unclear_total_is_refused(record, given, words):
+    with pytest.raises(hf.InputError, match=f"values/0/errors: .*{words}"):
+        hf.load_hepdata_tables(record(sizes(given)))
+
+
+def test_both_sides_of_an_error_may_go_one_way(record):
+    counts = with_errors({"asymerror": {"plus": 1, "minus": 4}}, {"symerror": 3})
+    assert hf.load_hepdata_tables(record(counts))["envelopes"] == [[5, 3]] * 3
+
+
+def with_header(**header):
+    counts = yields() | {"independent_variables": [variable("mass", edges(0, 20, 40, 60))]}
+    counts["dependent_variables"][1]["header"] |= header
+    return counts, labelled("ABC", [1, 2, 3])[1]
+
+
+@pytest.mark.parametrize(
+    "header",
+    [
+        {"units": "1/GeV"},
+        {"units": "GeV$^{-1}$"},
+        {"units": "Events / 10 GeV"},
+        {"units": "Events / 0.1"},
+        {"name": "Background, events per bin width"},
+        {"name": "Background $\\mathrm{d}N/\\mathrm{d}m$"},
+        {"name": "Background (events/unit)"},
+    ],
+)
+def test_a_density_is_refused(record, header):
+    with pytest.raises(hf.InputError, match="is a density"):
+        hf.load_hepdata_tables(record(*with_header(**header)))
+
+
+@pytest.mark.parametrize(
+    "header",
+    [
+        {"units": "Events / bin"},
+        {"units": "Events / 20 GeV"},
+        {"name": "Background for 139 fb$^{-1}$, m > 500 GeV"},
+        {"name": "Background" + " " * 3000 + "events"},
+    ],
+    ids=range(4),
+)
+def test_counts_are_no_density(record, header):
+    assert hf.load_hepdata_tables(record(*with_header(**header)))["background"] == [30, 10, 2.5]
+
+
+def test_too_many_bins_are_refused_before_a_matrix_is_made(record):
+    counts = table({}, {"Data": [1] * 2001, "Background": [1] * 2001})
+    with pytest.raises(hf.InputError, match="2001 bins are more than the limit of 2000"):
+        hf.load_hepdata_tables(record(counts))
+    row = [0.0] * 40_000
+    dense = {"observations": row, "background": row, "covariance": [row] * len(row)}
+    with pytest.raises(hf.InputError, match="40000 bins are more than the limit"):
+        read_document(dense | {"kind": "correlated_background"}, "")

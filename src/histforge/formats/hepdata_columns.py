@@ -12,11 +12,12 @@ from typing import Any
 import yaml
 
 from histforge.errors import InputError
+from histforge.formats.hepdata_errors import Uncertainty, in_quadrature, independent
+from histforge.formats.hepdata_labels import Label
 from histforge.formats.text import MAX_DEPTH, collector_paused, decoded, read_bytes
 from histforge.simplified_spec import MAX_BINS
 
 MAX_YAML_BYTES = 2**26
-Label = tuple[float | str, ...]
 _LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 
 
@@ -32,6 +33,7 @@ class Column:
     pointer: str
     name: str
     header: str
+    units: str
     entries: list[Any]
 
     def values(self) -> list[float]:
@@ -48,9 +50,16 @@ class Column:
             errors = entry.get("errors") or []
             if not isinstance(errors, list):
                 raise self._error(f"{row}/errors", "this is not a list of errors")
-            sides = [self._sides(e, value, f"{row}/errors/{i}") for i, e in enumerate(errors)]
-            up = math.hypot(*(max(*pair, 0) for pair in sides))
-            found.append([up, math.hypot(*(min(*pair, 0) for pair in sides))])
+            sizes = []
+            for index, given in enumerate(errors):
+                # Both shifts may go one way: plus and minus name the variations, not the signs.
+                shifts = (0.0, *self._sides(given, value, f"{row}/errors/{index}"))
+                sizes.append(Uncertainty(_text(given.get("label")), max(shifts), -min(shifts)))
+            try:
+                found.append(in_quadrature(independent(sizes)))
+            except InputError as error:
+                (problem,) = error.problems
+                raise self._error(f"{row}/errors", problem.cause, problem.remedy) from None
         return found if any(map(any, found)) else None
 
     def _sides(self, error: Any, value: float, place: str) -> tuple[float, float]:
@@ -64,9 +73,6 @@ class Column:
             0.0 if both.get(side) == "" else self._number(both.get(side), place, value)
             for side in ("plus", "minus")
         )
-        if plus * minus > 0:
-            cause = f"both sides of the error, {plus:g} and {minus:g}, have the same sign"
-            raise self._error(place, cause, "Give 'minus' its sign, or '' for a one-sided error")
         return plus, minus
 
     def _mapping(self, value: Any, place: str) -> dict[str, Any]:
@@ -103,11 +109,6 @@ class Table:
     description: str
     axes: list[list[Label]]
     columns: list[Column]
-
-    @property
-    def labels(self) -> list[Label]:
-        """What the independent variables say of each row."""
-        return [sum(parts, ()) for parts in zip(*self.axes, strict=True)]
 
 
 def read_tables(sources: Sequence[str | os.PathLike[str]]) -> list[Table]:
@@ -191,6 +192,7 @@ def _table(document: dict[str, Any], file: str, name: str, description: str) -> 
                 pointer=f"/dependent_variables/{index}",
                 name=", ".join([title, *extras]),
                 header=title,
+                units=_text(header.get("units")) if isinstance(header, dict) else "",
                 entries=variable["values"],
             )
         )

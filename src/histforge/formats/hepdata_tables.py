@@ -9,8 +9,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from histforge.errors import InputError, suggest
-from histforge.formats.hepdata_columns import Column, Label, Table, read_tables
-from histforge.simplified_spec import MAX_BINS, inputs_for
+from histforge.formats.hepdata_columns import Column, Table, read_tables
+from histforge.formats.hepdata_labels import Label, column_order, row_order
+from histforge.formats.hepdata_units import check_counts
+from histforge.simplified_spec import check_bins, inputs_for
 
 Location = str | os.PathLike[str]
 Choice = str | Sequence[str] | None
@@ -64,6 +66,9 @@ def load_hepdata_tables(
         role: record.columns(role, pick) for role, pick in zip(_WORDS, choices, strict=False)
     }
     bins = columns["observations"][0]
+    check_bins(len(bins[1].entries), bins[1].file, bins[1].pointer)
+    used = [pair for chosen in columns.values() for pair in chosen]
+    check_counts(used + [(table, table.columns[0]) for table in matrices.values()], *bins)
     found: dict[str, Any] = {}
     for role, chosen in columns.items():
         if chosen:
@@ -178,27 +183,40 @@ def _selects(name: str, table: Table, column: Column) -> bool:
 
 def _aligned(rows: list[Any], table: Table, reference: Table, counts: Column) -> list[Any]:
     """Return a table's rows in the order of the observations."""
-    return [rows[index] for index in _order(table.labels, len(rows), table, reference, counts)]
+    return [rows[index] for index in _order(table.axes, len(rows), table, reference, counts)]
 
 
 def _order(
-    labels: list[Label], size: int, table: Table, reference: Table, counts: Column
+    axes: list[list[Label]], size: int, table: Table, reference: Table, counts: Column
 ) -> Sequence[int]:
-    """Return the row for each bin: by label where both tables have the same, else by position."""
-    if size != len(counts.entries) or size > MAX_BINS:
+    """Return the row for each bin, or refuse labels that do not show which it is."""
+    if size != len(counts.entries):
         cause = f"table {table.name!r} has {size} bins and {reference.name!r} {len(counts.entries)}"
-        remedy = f"Choose tables of the same bins, {MAX_BINS} at most"
-        raise InputError.of(cause, remedy, file=table.file)
-    position = {label: index for index, label in enumerate(labels)}
-    if len(position) == size and position.keys() == set(reference.labels):
-        return [position[label] for label in reference.labels]
-    return range(size)
+        raise InputError.of(cause, "Choose tables of the same bins", file=table.file)
+    # The labels of a matrix by pairs were gathered from two axes.
+    order = row_order(axes, reference.axes, size, is_ordered=axes is table.axes)
+    if order is None:
+        own, wanted = (
+            ", ".join(map(_shown, each[0][:4])) if each else "no labels"
+            for each in (axes, reference.axes)
+        )
+        cause = (
+            f"the bins of table {table.name!r} ({own}) cannot be matched with those of "
+            f"{reference.name!r} ({wanted})"
+        )
+        raise InputError.of(cause, "Give each bin one label of its own in both", file=table.file)
+    return order
+
+
+def _shown(label: Label) -> str:
+    return " to ".join(map(str, label))[:40]
 
 
 def _matrix(table: Table, reference: Table, counts: Column) -> list[list[float]]:
     if _is_square(table):
-        order = _order(table.labels, len(table.columns), table, reference, counts)
-        columns = [column.values() for column in table.columns]
+        order = _order(table.axes, len(table.columns), table, reference, counts)
+        by_row = column_order([column.header for column in table.columns], table.axes)
+        columns = [table.columns[index].values() for index in by_row]
         return [[columns[second][first] for second in order] for first in order]
     if not _is_by_pair(table):
         cause = f"table {table.name!r} has neither a column per bin nor a row per pair of bins"
@@ -212,12 +230,12 @@ def _matrix(table: Table, reference: Table, counts: Column) -> list[list[float]]
     labels = list(dict.fromkeys(table.axes[0] + table.axes[1]))
     if all(isinstance(part, float) for label in labels for part in label):
         labels.sort()
-    labels = [labels[index] for index in _order(labels, len(labels), table, reference, counts)]
+    labels = [labels[index] for index in _order([labels], len(labels), table, reference, counts)]
     # One triangle is enough.
     entries = {pair[::-1]: value for pair, value in entries.items()} | entries
     try:
         return [[entries[first, second] for second in labels] for first in labels]
     except KeyError as error:
-        pair_text = " and ".join(" to ".join(map(str, label)) for label in error.args[0])
+        pair_text = " and ".join(map(_shown, error.args[0]))
         cause = f"table {table.name!r} has no value for the bins {pair_text}"
         raise InputError.of(cause, "Add it, as 0 if need be", file=table.file) from None

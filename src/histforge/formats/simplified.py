@@ -12,10 +12,10 @@ from histforge.errors import HistforgeWarning, InputError, Problem
 from histforge.formats.base import Reading
 from histforge.formats.schema import pointer_to, validate
 from histforge.simplified_spec import (
-    MAX_BINS,
     NUISANCE,
     SimplifiedSpec,
     background_sample,
+    check_bins,
     describe_background,
 )
 from histforge.simplified_spec.background import MOMENTS
@@ -32,11 +32,10 @@ class SimplifiedReading(Reading):
 
     def __init__(self, document: dict[str, Any], file: str, parent: Self | None = None) -> None:
         super().__init__(document, file)
+        if isinstance(document.get("observations"), list):  # Before a huge matrix is looked at.
+            check_bins(len(document["observations"]), file, "/observations")
         validate(document, "simplified", file)
         self._bins = len(document["observations"])
-        if self._bins > MAX_BINS:
-            cause = f"{self._bins} bins are more than the limit of {MAX_BINS}"
-            raise self._error("/observations", cause, "Split the bins into independent models")
         self._spey = document.get("convention") == "spey"
         self._arrays = self._read_arrays()
         self._background = describe_background(document["kind"], self._spey, self._arrays, file)

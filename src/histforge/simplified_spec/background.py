@@ -84,6 +84,14 @@ class Background:
         return digest.hexdigest()
 
 
+def check_bins(bins: int, file: str = "", pointer: str = "") -> None:
+    """Refuse more bins than the dense matrices of a simplified likelihood are made for."""
+    if bins > MAX_BINS:
+        cause = f"{bins} bins are more than the limit of {MAX_BINS} for a simplified likelihood"
+        remedy = "Split the bins into independent models"
+        raise InputError.of(cause, remedy, file=file, pointer=pointer)
+
+
 def check_kind(kind: str) -> None:
     """Refuse an unknown kind."""
     if kind not in INPUTS:
