@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import math
 
 import pyhf
 import pytest
@@ -76,7 +77,61 @@ def test_combine(right, join, merge):
         with pytest.raises(hf.InputError):
             hf.combine(example(), right, join, merge_channels=merge)
     else:
-        assert hf.combine(example(), right, join, merge_channels=merge).to_dict() == dict(theirs)
+        ours = hf.combine(example(), right, join, merge_channels=merge).to_dict()
+        # Unlike pyhf, a one-sided join keeps the settings of modifiers that only the other has.
+        for own, other in zip(ours["measurements"], theirs["measurements"], strict=True):
+            if join in ("left outer", "right outer"):
+                del own["config"]["parameters"][len(other["config"]["parameters"]) :]
+        assert ours == dict(theirs)
+
+
+def run(name, *settings, background=("k",)):
+    factors = [w.modifier(each, "normfactor") for each in background]
+    channels = {name: ([18], [w.signal([6]), w.sample("b", [20], *factors)])}
+    document = w.workspace(channels, list(settings))
+    document["measurements"][0]["name"] = name
+    return document
+
+
+def parameters_of(workspace, measurement=None):
+    return {each.name: each[1:] for each in workspace.spec(measurement).parameters}
+
+
+HELD = {"name": "k", "fixed": True, "inits": [0.9]}
+
+
+@pytest.mark.parametrize("join", JOINS)
+@pytest.mark.parametrize(
+    "left",
+    [run("A", background=()), run("A"), run("A", {"name": "k", "inits": [2]})],
+    ids=["absent", "shared", "with a start"],
+)
+def test_every_measurement_has_the_settings_of_both(left, join):
+    both = hf.combine(left, run("B", HELD), join)
+    for measurement in both.measurements:
+        assert parameters_of(both, measurement)["k"] == (0.9, 0, math.inf, True)
+
+
+def test_a_one_sided_join_keeps_the_settings_of_a_measurement_that_it_drops():
+    right = hf.rename(run("B", HELD), measurements={"B": "A"})
+    with pytest.warns(hf.HistforgeWarning, match="the measurement 'A'"):
+        both = hf.combine(run("A", background=()), right, "left outer")
+    assert parameters_of(both)["k"] == (0.9, 0, math.inf, True)
+
+
+@pytest.mark.parametrize("setting", [HELD | {"inits": [1.1]}, {"name": "k", "fixed": False}])
+def test_settings_that_contradict_each_other(setting):
+    with pytest.raises(hf.InputError, match="differ in the setting for 'k'"):
+        hf.combine(run("A", HELD), run("B", setting))
+    with pytest.warns(hf.HistforgeWarning, match="the setting for 'k'"):
+        both = hf.combine(run("A", HELD), run("B", setting), "left outer")
+    assert parameters_of(both)["k"] == (0.9, 0, math.inf, True)
+
+
+def test_each_measurement_keeps_the_range_of_its_poi():
+    ranges = [{"name": "mu", "bounds": [[0, end]]} for end in (5, 50)]
+    both = hf.combine(run("A", ranges[0]), run("B", ranges[1]))
+    assert [parameters_of(both, name)["mu"][2] for name in "AB"] == [5, 50]
 
 
 def test_a_one_sided_join_says_what_it_dropped():
@@ -133,9 +188,10 @@ def test_a_measurement_that_lacks_the_other_sides_settings_does_not_stop_the_oth
     wanted = pyhf.infer.hypotest(1.0, theirs.data(model), model)
     for both in (hf.combine(left, right), hf.load(theirs).patch([])):
         assert hf.cls(both.compile()).observed == pytest.approx(wanted, rel=1e-3)
-        for use in (both.validate, lambda both=both: both.compile("b")):
-            with pytest.raises(hf.InputError, match=r"(?s)/measurements/1/.*lumi modifier has no"):
-                use()
+    assert hf.cls(hf.combine(left, right).compile("b")).observed == pytest.approx(wanted, rel=1e-3)
+    for use in (both.validate, lambda: both.compile("b")):
+        with pytest.raises(hf.InputError, match=r"(?s)/measurements/1/.*lumi modifier has no"):
+            use()
     with pytest.raises(hf.InputError, match="lumi modifier has no"):
         hf.prune(theirs, measurements="main")
 

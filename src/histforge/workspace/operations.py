@@ -1,4 +1,4 @@
-"""New workspaces from old ones, with the rules and the results of pyhf's operations.
+"""New workspaces from old ones, with the rules of pyhf's operations.
 
 A workspace of another format is first converted to pyhf JSON, which must be exact.
 """
@@ -14,6 +14,7 @@ from histforge.errors import HistforgeWarning, InputError, Problem, suggest
 from histforge.formats import read_document
 from histforge.formats.names import as_names
 from histforge.formats.text import Source, collector_paused
+from histforge.workspace.settings import modifier_names, with_settings_of
 from histforge.workspace.workspace import Workspace, load
 
 JOINS = ("none", "outer", "left outer", "right outer")
@@ -112,6 +113,8 @@ def combine(
 ) -> Workspace:
     """Return the union of two workspaces. Modifiers of one name share their parameter.
 
+    Each measurement also gets the settings of the other workspace, which pyhf leaves out.
+
     Args:
         join: What to do with a channel, observation or measurement that both have. "none"
             refuses it. "outer" accepts it if it is the same, and unites a measurement's
@@ -129,6 +132,8 @@ def combine(
     document = dict(first.reading.document)
     for key in ("channels", "observations", "measurements"):
         document[key] = joiner.join(key[:-1], document[key], second.reading.document[key])
+    if not joiner.problems:
+        joiner.complete_settings(document, first.reading.document, second.reading.document)
     if joiner.problems:
         raise InputError(*joiner.problems)
     if joiner.dropped:
@@ -152,6 +157,21 @@ class _Joiner:
             name = entry["name"]
             joined[name] = self._settle(noun, joined[name], entry) if name in joined else entry
         return list(joined.values())
+
+    def complete_settings(self, joined: Json, first: Json, second: Json) -> None:
+        """Give each measurement of a joined document the settings of the side that it lacks."""
+        used, from_first = modifier_names(joined), {m["name"] for m in first["measurements"]}
+        clashes: dict[str, None] = {}
+        for index, measurement in enumerate(joined["measurements"]):
+            sides = (first, second) if measurement["name"] in from_first else (second, first)
+            joined["measurements"][index], names = with_settings_of(measurement, *sides, used)
+            clashes |= dict.fromkeys(names)
+        for name in clashes:
+            if self._join in ("none", "outer"):
+                remedy = "Make them agree, rename one modifier, or choose a left or right join"
+                self._refuse(f"they differ in the setting for {name!r}", remedy)
+            else:
+                self.dropped.append(f"the setting for {name!r}")
 
     def _settle(self, noun: str, kept: Json, other: Json) -> Json:
         label = f"the {noun} {kept['name']!r}"

@@ -57,7 +57,7 @@ class PyhfReading(Reading):
             for channel in read
             if channel.name in observed
         )
-        # Combining leaves measurements that lack the other side's settings. One may never be used.
+        # pyhf's combine leaves measurements without the other side's settings, perhaps unused.
         if self._problems or all(problems for _, problems in self._settings):
             self._problems += [problem for _, problems in self._settings for problem in problems]
             raise InputError(*self._problems, *self._problems_of_a_compiled_model())
