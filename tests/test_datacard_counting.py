@@ -260,3 +260,8 @@ def test_other_encodings_are_named():
 def test_a_doubtful_line_is_not_passed_over_in_silence(lines, words):
     with pytest.warns(hf.HistforgeWarning, match=f"line [78]: .*{words}"):
         load(COUNTING + lines)
+
+
+def test_an_integer_quotient_is_refused():
+    with pytest.raises(hf.InputError, match=r"line 8: .*1/2 is 0 in ROOT"):
+        load(COUNTING + "t extArg 0.8 [const]\nk rateParam a bkg 1+1/2*@0 t")

@@ -470,3 +470,27 @@ def test_no_damage_gives_another_error_than_input_error():
             except hf.InputError:
                 refused += 1
     assert refused > 300
+
+
+def test_samples_need_no_name_and_empty_lists_may_be_null():
+    file = document(functions=None)
+    file["domains"][0]["axes"] = file["parameter_points"][0]["parameters"] = None
+    signal, background = file["distributions"][0]["samples"]
+    signal["name"], background["modifiers"] = "sample_1", None
+    del background["name"]
+    samples = hf.load(file).spec().channels[0].samples
+    assert {each.name: each.nominal for each in samples} == {
+        "sample_1": (3, 4),
+        "sample_1_2": (20, 30),
+    }
+
+
+@pytest.mark.parametrize(
+    ("declared", "value"), [({}, math.pi + math.e), ({"PI": 3, "e": 1}, 4)], ids=["built in", "own"]
+)
+def test_constants_in_formulas(declared, value):
+    function = {"name": "f", "type": "generic_function", "expression": "PI + e"}
+    file = document({"name": "f", "type": "custom"}, functions=[function], constants=declared)
+    model = hf.load(file).compile()
+    rates = model.expected_data(model.vector({"mu": 0})[None])[0, :2]
+    assert rates.tolist() == pytest.approx([20 * value, 30 * value])

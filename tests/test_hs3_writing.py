@@ -13,7 +13,7 @@ from histforge.formats.hs3.functions import joined
 from histforge.formula import Call, Formula
 from histforge.model import compile_specs
 from histforge.spec import Curve, Gaussian, Sample, Scale
-from tests.hs3_documents import unusual_spec
+from tests.hs3_documents import clashing_workspace, unusual_spec
 from tests.workspaces import histosys, modifier, normsys, random_workspace, two_bin
 
 
@@ -141,3 +141,27 @@ def test_formula_longer_than_the_reader_takes_in_one_piece():
 def test_refusal_names_the_approximation(changes, approximation):
     with pytest.raises(hf.InputError, match=f"'fakes'.*--approximate {approximation}"):
         write_hs3({"main": with_sample(**changes)})
+
+
+def test_a_staterror_with_an_empty_bin_becomes_a_shapesys():
+    original = hf.load(clashing_workspace()).spec()
+    channels = write_hs3({"main": original})["distributions"][:2]
+    modifiers = [each for c in channels for s in c["samples"] for each in s["modifiers"]]
+    assert "staterror" not in {each["type"] for each in modifiers}
+    widths = [each["data"]["vals"][0] for each in modifiers if each["name"] == "stat"]
+    assert widths == pytest.approx([0.1, 0.1])
+    assert_same_likelihood(original, written(main=original).spec())
+
+
+def test_root_derives_no_name_twice():
+    channels = write_hs3({"main": hf.load(clashing_workspace()).spec()})["distributions"][:2]
+    samples = [(c["name"].removeprefix("model_"), s) for c in channels for s in c["samples"]]
+    assert len({f"{channel}_{sample['name']}" for channel, sample in samples}) == len(samples)
+    assert len({f"{sample['name']}_{channel}" for channel, sample in samples}) == len(samples)
+    shapes = {
+        f"{channel}_{each['name']}"
+        for channel, sample in samples
+        for each in sample["modifiers"]
+        if each["type"] == "shapesys"
+    }
+    assert len(shapes) == 3

@@ -271,3 +271,18 @@ def test_the_first_axis_runs_fastest(root_file):
     with HistogramFiles() as files:
         assert files.read(root_file, "grid")[0].tolist() == [1, 4, 2, 5, 3, 6]
         assert files.contains(root_file, "/folder//up")
+
+
+def test_no_constraint_with_an_uncertainty_drops_nothing(write):
+    path = write(
+        '<OverallSys Name="a" Low="0.7" High="1.1"/>',
+        measurement='<ConstraintTerm Type="NoConstraint" RelativeUncertainty="1">a'
+        "</ConstraintTerm>",
+    )
+    with pytest.warns(hf.HistforgeWarning, match="drops nothing"):
+        assert hf.load(path).spec().constraints == {"a": Gaussian(0, 1)}
+
+
+def test_an_integer_quotient_is_refused(write):
+    with pytest.raises(hf.InputError, match=r"<Function>.*1/2 is 0 in ROOT"):
+        hf.load(write(top='<Function Name="f" Expression="1/2*k" Dependents="k[1,0,2]"/>'))

@@ -30,25 +30,29 @@ class Source(NamedTuple):
     with_card: tuple[str, ...]
     keyword_value: dict[str, str]
     split_signals: bool
+    point: str | None
 
     @property
     def is_archive(self) -> bool:
         """Whether it is a tar, a zip, a folder or a DOI."""
         from histforge.workspace.archive import is_archive
 
-        return not self._has_card_options and is_archive(self.path)
+        found = not self._has_card_options and is_archive(self.path)
+        if found and self.point is not None:
+            raise click.UsageError("--point is for one HS3 file: unpack the archive first")
+        return found
 
-    def load(self, region: str | None = None, point: str | None = None) -> hf.Workspace:
+    def load(self, region: str | None = None, signal: str | None = None) -> hf.Workspace:
         """Return the workspace: of an archive, the chosen region's, perhaps with one signal."""
         if self.is_archive:
-            return self._from_archive(region, point)
+            return self._from_archive(region, signal)
         if region is not None:
             raise click.UsageError("only an archive has regions: leave --region out")
-        if point is not None:
+        if signal is not None:
             raise click.UsageError("--patchset and --name go together, except with an archive")
         if not self._has_card_options:
-            return hf.load(self.path, basedir=self.basedir, mass=self.mass)
-        return hf.load_datacards(
+            return hf.load(self.path, basedir=self.basedir, mass=self.mass, point=self.point)
+        cards = hf.load_datacards(
             self.path,
             *self.with_card,
             mass=self.mass,
@@ -56,27 +60,29 @@ class Source(NamedTuple):
             split_signals=self.split_signals,
             keywords=self.keyword_value,
         )
+        return hf.load(cards, point=self.point)
 
     @property
     def _has_card_options(self) -> bool:
         return bool(self.with_card or self.keyword_value or self.split_signals)
 
-    def _from_archive(self, name: str | None, point: str | None) -> hf.Workspace:
+    def _from_archive(self, name: str | None, signal: str | None) -> hf.Workspace:
         archive = hf.open_archive(self.path)
-        (region,) = archive.choose([name] if name else None, with_signals=point is not None)
-        if point is None:
-            return region.workspace
+        (region,) = archive.choose([name] if name else None, with_signals=signal is not None)
+        workspace = region.workspace
+        if signal is None:
+            return workspace
         if isinstance(region.signals, hf.PatchSet):
-            patch = region.signals[point]
+            patch = region.signals[signal]
         else:
             files = {file.name: file for file in region.signals}
-            if point not in files:
-                raise hf.InputError.of(f"no point {point!r}", suggest(point, files), file=self.path)
-            patch = files[point].parse()
+            if signal not in files:
+                raise hf.InputError.of(
+                    f"no point {signal!r}", suggest(signal, files), file=self.path
+                )
+            patch = files[signal].parse()
         given = click.get_current_context().params
-        return region.workspace.patch(
-            patch, verify=given["verify"], measurement=given.get("measurement")
-        )
+        return workspace.patch(patch, verify=given["verify"], measurement=given.get("measurement"))
 
 
 def takes_source(command: Command) -> Command:
@@ -92,6 +98,7 @@ def takes_source(command: Command) -> Command:
     return _apply(
         gathering,
         click.option("--measurement", help="The measurement, or in HS3 the analysis, to use."),
+        click.option("--point", help="The parameter point of an HS3 file to start from."),
         click.option("--poi", help="A parameter of interest in place of the file's."),
         click.option("--verify/--no-verify", default=True, help="Check a patchset's digest."),
         click.option("--basedir", help="Where the paths in XML or a datacard start from."),

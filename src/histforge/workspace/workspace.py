@@ -6,11 +6,12 @@ import gzip
 import hashlib
 import json
 import os
+import warnings
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from histforge.errors import DigestError, InputError, Problem, suggest
+from histforge.errors import DigestError, HistforgeWarning, InputError, Problem, suggest
 from histforge.formats import read_document, read_source
 from histforge.formats.base import Reading
 from histforge.formats.names import as_names
@@ -30,6 +31,8 @@ class Workspace:
 
     def __init__(self, reading: Reading) -> None:
         self.reading = reading
+        # Choosing a point changes the document, but patchsets know it as it was published.
+        self._published: Workspace | None = None
         self._digests: dict[str, str] = {}
 
     @property
@@ -61,6 +64,9 @@ class Workspace:
 
     def verify(self, digests: Mapping[str, str], file: str = "") -> None:
         """Raise a DigestError unless a patchset's digests are this workspace's."""
+        if self._published:
+            self._published.verify(digests, file)
+            return
         problems = [
             Problem(
                 file=file,
@@ -200,6 +206,7 @@ def load(
     *,
     basedir: str | os.PathLike[str] | None = None,
     mass: float | None = None,
+    point: str | None = None,
 ) -> Workspace:
     """Read and check a workspace from a path, a stream, stdin ("-"), a dict or a pyhf.Workspace.
 
@@ -208,8 +215,30 @@ def load(
     Args:
         basedir: For XML and datacards, the folder that the paths inside start from.
         mass: For datacards, the value of $MASS.
+        point: For HS3, the parameter point that gives the values and says which are constant.
     """
+    if point is not None:
+        # The second reading repeats the warnings that still apply.
+        with warnings.catch_warnings(action="ignore", category=HistforgeWarning):
+            published = load(source, basedir=basedir, mass=mass)
+        return _at_point(published, point)
     if isinstance(source, Workspace):
         return source
     with collector_paused():
         return Workspace(read_source(source, basedir=basedir, mass=mass))
+
+
+def _at_point(published: Workspace, point: str) -> Workspace:
+    from histforge.formats.hs3 import with_point
+
+    if not isinstance(point, str):
+        raise InputError.of(f"the point is {point!r:.40}", "Give the name of a parameter point")
+    file = published.reading.file
+    if published.format != "hs3":
+        cause = f"only HS3 has parameter points, and the format is {published.format}"
+        remedy = "Leave point= or --point out. For a signal point of a patchset, use --name"
+        raise InputError.of(cause, remedy, file=file)
+    with collector_paused():
+        chosen = Workspace(read_document(with_point(published.reading.document, point), file))
+    chosen._published = published._published or published
+    return chosen

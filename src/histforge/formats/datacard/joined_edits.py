@@ -119,7 +119,8 @@ def _effects(card: Card) -> Counter[tuple[str, object]]:
 
 
 def _described(entry: Entry, kind: str) -> str:
-    return "{:.9g}/{:.9g} {}".format(*entry.factors, entry.template if kind in SHAPE_KINDS else "")
+    down, up = entry.factors
+    return f"{down:.9g}/{up:.9g} {entry.template if kind in SHAPE_KINDS else ''}"
 
 
 def _culprit(edits: list[Line], names: list[str]) -> Line:

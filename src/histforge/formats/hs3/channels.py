@@ -78,7 +78,7 @@ class ChannelBuilder:
         samples = []
         for pointer, read in channel.samples.items():
             self.uses.alphas.update(dict.fromkeys(read.alphas, pointer))
-            floor = floors.get(read.entry["name"], self.conventions.floor)
+            floor = floors.get(read.name, self.conventions.floor)
             try:
                 factors, formulas = self._factors(read, functions, pointer)
                 per_bin = tuple(
@@ -109,7 +109,7 @@ class ChannelBuilder:
                     product = Call("max", (product, 0.0))
                 formulas += (Formula(own(linear[0].parameter), product),)
         sample = Sample(
-            name=own(read.entry["name"]),
+            name=own(read.name),
             nominal=read.nominal,
             morphs=tuple(read.morphs),
             scales=tuple(read.scales),

@@ -11,6 +11,7 @@ from histforge.formats.hs3.curves import DEFAULT_CURVES, ROOT_CODES
 from histforge.formats.hs3.names import Names
 from histforge.formats.hs3.offsets import NO_ERROR, offset_for, split
 from histforge.formats.modifiers import inexact
+from histforge.formats.names import unused_name
 from histforge.formats.numbers import shared_out
 from histforge.formula import Call, Expression, PerBin, to_text, walk
 from histforge.spec import (
@@ -64,20 +65,22 @@ class ModelWriter:
         self.offsets: dict[str, dict[str, str]] = {}
         self.implied: set[str] = set()
         self._silent: set[str] = set()
+        self._shape_names: dict[tuple[str, ...], str] = {}
         self.channels = [self._channel(channel) for channel in spec.channels]
         covered = self.implied | self._silent | self.terms.keys()
         self.external = [self._term(name) for name in spec.constraints if name not in covered]
 
     def _channel(self, channel: Channel) -> Json:
-        label, bins = self._names(channel.name, self._variant or None), len(channel.observed)
+        label = self._names.claim("channel", channel.name, variant=self._variant or None)
+        bins = len(channel.observed)
         axes = [{"name": f"obs_x_{label}", "min": 0.0, "max": float(bins), "nbins": bins}]
         entry: Json = {"name": f"model_{label}", "type": "histfactory_dist", "axes": axes}
-        samples = [self._sample(sample, channel, axes) for sample in channel.samples]
+        samples = [self._sample(sample, channel, label, axes) for sample in channel.samples]
         group, kind, errors = self._staterror(channel)
         for sample, written in zip(channel.samples, samples, strict=True):
             for factors in sample.bin_factors:
                 if factors.parameters != group:
-                    written["modifiers"] += self._shapesys(factors)
+                    written["modifiers"] += self._shapesys(factors, label)
                     continue
                 # ROOT 6.38 takes the type from the channel, and other readers from the modifier.
                 entry["staterror"] = {"constraint_type": kind}
@@ -86,11 +89,13 @@ class ModelWriter:
         for index, sample in enumerate(channel.samples):
             if offset := offset_for(sample):
                 name = samples[index]["name"]
-                samples.append(split(samples[index], offset, self._names.fresh(f"{name}_offset")))
+                other = unused_name([f"{name}_offset"], {each.name for each in channel.samples})
+                other = self._names.claim("sample", other, label)
+                samples.append(split(samples[index], offset, other))
                 self.offsets.setdefault(entry["name"], {})[name] = samples[-1]["name"]
         return entry | {"samples": samples}
 
-    def _sample(self, sample: Sample, channel: Channel, axes: list[Json]) -> Json:
+    def _sample(self, sample: Sample, channel: Channel, label: str, axes: list[Json]) -> Json:
         owner = f"sample {sample.name!r} of channel {channel.name!r}"
         if sample.quadrature:
             raise self._refusal(f"the additive MC statistics in {owner}", "mc-statistics")
@@ -105,8 +110,9 @@ class ModelWriter:
             {"name": self._function(formula.expression, formula.name, axes), "type": "custom"}
             for formula in sample.formulas
         ]
+        name = self._names.claim("sample", sample.name, label)
         data = {"contents": list(sample.nominal)}
-        return {"name": self._names(sample.name), "data": data, "modifiers": modifiers}
+        return {"name": name, "data": data, "modifiers": modifiers}
 
     def _scalar(self, name: str, kind: str) -> Json:
         modifier = {"name": self._names(name), "type": kind, "parameter": self._names(name)}
@@ -171,6 +177,8 @@ class ModelWriter:
         group = next((each.parameters for _, each in uses if each.kind == "staterror"), ())
         carriers = [(sample, each) for sample, each in uses if each.parameters == group]
         totals = list(map(sum, zip(*(sample.nominal for sample, _ in carriers), strict=True)))
+        if 0 in totals:  # ROOT divides by them, while a shapesys states its widths.
+            return (), "", {}
         kinds, wanted = set(), []
         for name, total in zip(group, totals, strict=True):
             kind, sigma = self._width(name)
@@ -183,11 +191,11 @@ class ModelWriter:
         if len(kinds - {""}) != 1 or len({id(sample) for sample, _ in carriers}) < len(carriers):
             return (), "", {}
         for name, error in zip(group, wanted, strict=True):
-            # The term of a fixed parameter is a constant, which an empty bin cannot carry.
+            # The term of a fixed parameter is a constant, which a bin with no error cannot carry.
             (self.implied if error else self._silent).add(name)
         return group, max(kinds), _sample_errors(wanted, carriers)
 
-    def _shapesys(self, factors: BinFactors) -> list[Json]:
+    def _shapesys(self, factors: BinFactors, label: str) -> list[Json]:
         """Return a shapesys for each type of constraint among the bins. Without one it is free."""
         widths = [self._width(name) for name in factors.parameters]
         bins = list(zip(factors.parameters, widths, strict=True))
@@ -201,9 +209,11 @@ class ModelWriter:
             values = [sigma if kind == wanted else 0.0 for kind, sigma in widths]
             self.implied.update(name for name, value in zip(own, values, strict=True) if value)
             modifier = self._per_bin(factors, "shapesys", tuple(own), wanted)
-            if len(kinds) > 1:
-                modifier["name"] = self._names(factors.name, wanted)
-            modifiers.append(modifier | {"data": {"vals": values}})
+            # Samples of a channel share ROOT's object only if they share the parameters.
+            key = (label, factors.name, *own)
+            if key not in self._shape_names:
+                self._shape_names[key] = self._names.claim("shapesys", factors.name, label)
+            modifiers.append(modifier | {"name": self._shape_names[key], "data": {"vals": values}})
         return modifiers
 
     def _is_loose(self, name: str) -> bool:

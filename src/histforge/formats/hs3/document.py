@@ -63,7 +63,7 @@ class Document:
     def _by_name(self, component: str) -> dict[str, Entry]:
         entries: dict[str, Entry] = {}
         problems = []
-        for index, value in enumerate(self.value.get(component, ())):
+        for index, value in enumerate(self.value.get(component) or ()):
             entry = Entry(value, f"/{component}/{index}")
             first = entries.setdefault(value["name"], entry)
             if first is not entry and first.value != value:
@@ -77,23 +77,30 @@ class Document:
 class Declarations:
     """The values, constancy and ranges that hold in one analysis.
 
+    Args:
+        points: The parameter points that apply, the weakest first.
+
     Attributes:
         observables: The names that the analysis lists as global observables.
+        nuisances: Those that it lists as nuisance parameters; None if it has no such list.
     """
 
-    def __init__(self, document: Document, analysis: Entry) -> None:
+    def __init__(self, document: Document, analysis: Entry, points: list[Entry]) -> None:
         self.values: dict[str, float] = {}
         self.constant: set[str] = set()
         self.ranges: dict[str, tuple[float, float]] = {}
         self.observables: set[str] = set()
-        for point in _points(document, analysis):
+        self.nuisances: set[str] | None = None
+        for point in points:
             self._add_point(point)
         for domain in _domains(document, analysis):
-            axes = domain.value.get("axes", ())
+            axes = domain.value.get("axes") or ()  # ROOT writes an empty list as null.
             for index, axis in enumerate(axes):
                 self._add_range(axis, f"{domain.pointer}/axes/{index}")
             if domain.value["name"].endswith("global_observables"):
                 self.observables.update(axis["name"] for axis in axes)
+            if domain.value["name"].endswith("nuisance_parameters"):
+                self.nuisances = {axis["name"] for axis in axes}.union(self.nuisances or ())
 
     def __contains__(self, name: str) -> bool:
         return name in self.values or name in self.ranges
@@ -102,7 +109,7 @@ class Declarations:
         return chain(self.values, self.ranges)
 
     def _add_point(self, point: Entry) -> None:
-        for index, entry in enumerate(point.value.get("parameters", ())):
+        for index, entry in enumerate(point.value.get("parameters") or ()):
             name, pointer = entry["name"], f"{point.pointer}/parameters/{index}"
             if not is_usable([entry["value"]]):
                 cause = f"{name!r} has the value {str(entry['value'])[:24]}"
@@ -126,20 +133,8 @@ class Declarations:
 
 def listed(analysis: dict[str, Any], *keys: str) -> list[str]:
     """Return the names under keys that each hold one name or a list."""
-    found = [analysis.get(key, []) for key in keys]
+    found = [analysis.get(key) or [] for key in keys]
     return [name for each in found for name in ([each] if isinstance(each, str) else each)]
-
-
-def _points(document: Document, analysis: Entry) -> list[Entry]:
-    """Return the points that apply, the weakest first."""
-    points = document.named["parameter_points"]
-    found = [points["default_values"]] if "default_values" in points else []
-    if init := analysis.value.get("init"):
-        return [*found, document.find("parameter_points", init, analysis)]
-    if not found and len(points) > 1:
-        cause = "the analysis does not say which parameter point holds its values and constants"
-        raise analysis.refusal(cause, f"Give it an 'init'. {suggest('', points)}")
-    return found or list(points.values())
 
 
 def _domains(document: Document, analysis: Entry) -> list[Entry]:

@@ -47,7 +47,7 @@ def split(written: dict[str, Any], offset: list[float], name: str) -> dict[str, 
 
 def cancellations(channel: Entry, pairs: dict[str, str]) -> dict[str, tuple[float, ...]]:
     """Return, for each raised sample of a channel, the contents of the one that cancels it."""
-    contents = {each["name"]: each["data"]["contents"] for each in channel.value["samples"]}
+    contents = {each.get("name"): each["data"]["contents"] for each in channel.value["samples"]}
     for pair in pairs.items():
         if len({len(contents.get(name, ())) for name in pair}) > 1 or pair[1] in pairs:
             cause = (

@@ -151,7 +151,9 @@ class ParameterBuilder:
         if stated < 0:
             cause = f"the count 'nom_{name}' is negative"
             raise InputError.of(cause, "Give 0 or more", pointer="/parameter_points")
-        if not math.isclose(stated, counts, rel_tol=1e-3) and not self._document.choices:
+        if not math.isclose(stated, counts, rel_tol=1e-3) and self._document.choices.keys() <= {
+            "point"
+        }:
             warnings.warn(
                 f"'nom_{name}' is {stated:g} but the uncertainties imply {counts:g}, which pulls "
                 f"{name!r}. If a patch changed them, let it remove that value too.",

@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import Any, Self
 
 from histforge.errors import HistforgeWarning, InputError, Problem, suggest
@@ -20,7 +21,9 @@ from histforge.formats.hs3.dialect import tell_conventions
 from histforge.formats.hs3.document import CHANNEL_TYPES, Declarations, Document, Entry, listed
 from histforge.formats.hs3.offsets import cancellations
 from histforge.formats.hs3.parameters import ParameterBuilder
+from histforge.formats.hs3.points import OpenPointError, lower_at_point
 from histforge.formats.hs3.samples import Context, ReadSample, read_sample
+from histforge.formats.names import unused_name
 from histforge.spec import Spec
 
 _VALID_SAMPLE = {"name": "", "data": {"contents": [0]}}
@@ -36,6 +39,7 @@ class Hs3Reading(Reading):
         super().__init__(document, file)
         self._samples: dict[tuple[int, Context], ReadSample] = {}
         self._specs: dict[str, Spec] = {}
+        self._is_patched = parent is not None
         self._check_schema(parent)
         with self._naming_the_file():
             self._tables = Document(document)
@@ -48,6 +52,8 @@ class Hs3Reading(Reading):
         for name in self.measurements:
             try:
                 self._lowered(name)
+                return
+            except OpenPointError:  # It is raised again on use, unless a point is chosen first.
                 return
             except InputError as error:
                 problems += error.problems
@@ -84,7 +90,7 @@ class Hs3Reading(Reading):
         try:
             yield
         except InputError as error:
-            raise InputError(*(replace(p, file=self.file) for p in error.problems)) from None
+            raise type(error)(*(replace(p, file=self.file) for p in error.problems)) from None
 
     def _check_schema(self, parent: Self | None) -> None:
         checked = parent.document if parent else {}
@@ -142,15 +148,25 @@ class Hs3Reading(Reading):
     def _lowered(self, name: str) -> Spec:
         if name not in self._specs:
             with self._naming_the_file():
-                self._specs[name] = self._lower(self._analyses[name])
+                self._specs[name] = self._at_its_point(self._analyses[name])
         return self._specs[name]
 
-    def _lower(self, analysis: Entry) -> Spec:
-        tables = self._tables
+    def _at_its_point(self, analysis: Entry) -> Spec:
         if analysis.value.get("prior"):
             message = f"{self.file}: {analysis.pointer}: the prior is no part of the likelihood"
             warnings.warn(f"{message}, and is not used.", HistforgeWarning, stacklevel=2)
-        declared = Declarations(tables, analysis)
+        spec, point = lower_at_point(self._tables, analysis, partial(self._lower, analysis))
+        if point and not self._is_patched:
+            warnings.warn(
+                f"{self.file}: every nuisance parameter is constant in 'default_values', as after "
+                f"a conditional fit, so the point {point!r} is used.",
+                HistforgeWarning,
+                stacklevel=2,
+            )
+        return spec
+
+    def _lower(self, analysis: Entry, declared: Declarations) -> Spec:
+        tables = self._tables
         seen: set[str] = set()
         read, terms = self._read_likelihood(analysis, seen)
         samples = [sample for channel in read for sample in channel.samples.values()]
@@ -203,7 +219,7 @@ class Hs3Reading(Reading):
                 channels.append(self._read_channel(own[0], source))
             except InputError as error:
                 problems += error.problems
-        for name in likelihood.value.get("aux_distributions", ()):
+        for name in likelihood.value.get("aux_distributions") or ():
             terms += factors_of(tables, tables.find("distributions", name, likelihood), seen)
         if problems:
             raise InputError(*problems)
@@ -227,17 +243,19 @@ class Hs3Reading(Reading):
         pairs = self._tables.choices.get("offsets", {}).get(value["name"], {})
         offsets = cancellations(entry, pairs)
         samples, names = {}, set()
+        given = {sample.get("name") for sample in value["samples"]}
         for index, sample in enumerate(value["samples"]):
-            context = Context(name, bins, curves, offsets.get(sample["name"], ()))
+            label = sample["name"] if "name" in sample else unused_name([f"sample_{index}"], given)
+            context = Context(name, label, bins, curves, offsets.get(label, ()))
             key, pointer = (id(sample), context), f"{entry.pointer}/samples/{index}"
-            if sample["name"] in names:
-                cause = f"in channel {name!r}, sample {sample['name']!r} appears twice"
+            if label in names:
+                cause = f"in channel {name!r}, sample {label!r} appears twice"
                 report(pointer, cause, "Rename or remove one")
-            names.add(sample["name"])
+            names.add(label)
             read = self._samples.get(key) or read_sample(sample, context, pointer, report)
             if not problems:
                 self._samples[key] = read
-            if sample["name"] not in pairs.values():
+            if label not in pairs.values():
                 samples[pointer] = read
         try:
             observed = read_counts(data, axes)

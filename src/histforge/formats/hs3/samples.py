@@ -32,6 +32,7 @@ class Context(NamedTuple):
     """
 
     channel: str
+    sample: str
     bins: int
     defaults: tuple[Interpolation | None, Interpolation | None]
     offset: tuple[float, ...] = ()
@@ -66,6 +67,7 @@ class ReadSample:
     """
 
     entry: dict[str, Any]
+    name: str
     nominal: tuple[float, ...]
     morphs: list[Morph] = field(default_factory=list)
     scales: list[Scale] = field(default_factory=list)
@@ -97,9 +99,9 @@ class _SampleReader:
     def __init__(
         self, entry: dict[str, Any], context: Context, pointer: str, report: Report
     ) -> None:
-        self.read = ReadSample(entry, tuple(entry["data"]["contents"]))
+        self.read = ReadSample(entry, context.sample, tuple(entry["data"]["contents"]))
         self.context, self.pointer, self.report = context, pointer, report
-        self.owner = f"sample {entry['name']!r} of channel {context.channel!r}"
+        self.owner = f"sample {context.sample!r} of channel {context.channel!r}"
         self.index = 0
         self.has_usable_numbers = True
         self.multiplied: set[str] = set()
@@ -109,7 +111,7 @@ class _SampleReader:
         for key in ("contents", "errors"):
             if key in read.entry["data"]:
                 self._check(read.entry["data"][key], f"{self.pointer}/data/{key}", self.owner)
-        for self.index, modifier in enumerate(read.entry.get("modifiers", ())):
+        for self.index, modifier in enumerate(read.entry.get("modifiers") or ()):
             kind = modifier["type"]
             if "constraint_name" in modifier or "constraint_type" in modifier:
                 read.marks.add("ROOT")
@@ -216,7 +218,7 @@ class _SampleReader:
         name = modifier.get("name") or modifier.get("parameter")
         if kind == "staterror" and name in (None, "staterror"):
             name = f"staterror_{self.context.channel}"
-        name = name or f"{self.context.channel}_{self.read.entry['name']}_syst_{self.index}"
+        name = name or f"{self.context.channel}_{self.read.name}_syst_{self.index}"
         self.read.per_bin.append(PerBinModifier(kind, name, parameters, statements, tuple(values)))
 
     def _listed(self, modifier: dict[str, Any], key: str, count: int) -> tuple[Any, ...]:

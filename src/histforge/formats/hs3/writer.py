@@ -123,10 +123,10 @@ class _DocumentWriter:
         model = ModelWriter(spec, self.names, len(self.models))
         self.models.append((key, model))
         for channel, entry in zip(spec.channels, model.channels, strict=True):
-            for sample in channel.samples:
+            for sample, written in zip(channel.samples, entry["samples"], strict=False):
                 if sample.morphs and sample.floor != self.floor:
                     floors = self.floors.setdefault(entry["name"], {})
-                    floors[self.names(sample.name)] = sample.floor
+                    floors[written["name"]] = sample.floor
         return len(self.models) - 1, model
 
     def _dataset(self, spec: Spec, number: int, model: ModelWriter, labels: list[str]) -> str:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
+from functools import cached_property
 
 from histforge.formats.modifiers import Modifiers, Vector, width_of
 from histforge.formats.xml.variables import (
@@ -76,6 +77,7 @@ class Roles:
                 nodes = [type(node) for node in walk(expression)]
                 if PerBin in nodes or str not in nodes:
                     modifiers.refuse(f"the formula {name!r}, which is not one of parameters alone")
+        self._check_derived_names()
         modifiers.check(floor=0.0)
 
     def lumi_term(self, name: str | None) -> Gaussian:
@@ -102,7 +104,8 @@ class Roles:
             return new_low <= init <= new_high
         term = self.modifiers.spec.constraints.get(name)
         if term is None:
-            return low == new_low and high >= new_high
+            is_far = self._reaches.get(name, 0.0) <= new_high and init <= new_high
+            return low == new_low and (high == new_high or (high > new_high and is_far))
         centre = term.observed / term.scale if isinstance(term, Poisson) else term.observed
         reach = 5 * width_of(term) * (1 - 1e-9)
         same_low = abs(low - new_low) < 1e-9 or max(low, new_low) <= centre - reach
@@ -135,12 +138,40 @@ class Roles:
         return self.lumi_term(name).observed > 0 and (is_everywhere or is_one)
 
     def _free_range(self, name: str) -> tuple[float, float]:
-        """Return a range with finite ends, which ROOT and pyhf search in, and with some extent."""
-        _, init, low, high, _ = self.modifiers.parameters[name]
-        far = SHAPE_FACTOR_RANGE[1] * max(abs(init), 1)
-        if low == high:
-            return min(low, 0.0), max(high, 0.0) + 1
-        return (low if math.isfinite(low) else -far, high if math.isfinite(high) else far)
+        """Return a free parameter's range, which must have some extent. ROOT reads "inf"."""
+        _, _, low, high, _ = self.modifiers.parameters[name]
+        return (min(low, 0.0), max(high, 0.0) + 1) if low == high else (low, high)
+
+    @cached_property
+    def _reaches(self) -> dict[str, float]:
+        """For each per-bin factor, a value at which its samples alone far exceed a bin's count."""
+        reaches: dict[str, float] = {}
+        for channel in self.modifiers.spec.channels:
+            for sample in channel.samples:
+                scale = math.prod(self.modifiers.parameters[name].init for name in sample.factors)
+                for factors in sample.bin_factors:
+                    bins = zip(factors.parameters, sample.nominal, channel.observed, strict=True)
+                    for name, nominal, count in bins:
+                        if nominal:
+                            # Twice 5σ above the count leaves room for the other factors to fall.
+                            excess = 2 * (count + 5 * math.sqrt(count) + 25)
+                            reach = excess / abs(nominal * scale) if scale else math.inf
+                            reaches[name] = min(reach, reaches.get(name, math.inf))
+        return reaches
+
+    def _check_derived_names(self) -> None:
+        """Refuse names from which ROOT would make one object for two samples or two ShapeSys."""
+        owners: dict[tuple[str, str], str] = {}
+        for channel in self.modifiers.spec.channels:
+            for sample in channel.samples:
+                derived = {("sample", f"{sample.name}_{channel.name}"): sample.name}
+                for vector, _ in self.modifiers.on(channel.name, sample):
+                    if vector is not self.stat_errors.get(channel.name):
+                        derived["factors", f"{channel.name}_{vector.name}"] = vector.name
+                for key, name in derived.items():
+                    owner = f"{name!r} in channel {channel.name!r}"
+                    if (first := owners.setdefault(key, owner)) != owner:
+                        self.modifiers.refuse(f"{first} and {owner}, both {key[1]!r} to ROOT")
 
     def _add_vector(self, vector: Vector) -> None:
         widths, stem = self.modifiers.widths(vector), f"gamma_{vector.name}"

@@ -73,6 +73,10 @@ class Systematics:
 
 def _read_term(element: Element) -> _Term:
     kind = element.choice("Type", _KINDS | {"NoConstraint": "NoSyst"})
+    if kind == "NoSyst" and element.number("RelativeUncertainty", 0.0):
+        cause = "as in ROOT, this term drops nothing, since it has a RelativeUncertainty"
+        element.warn(cause, "Remove that attribute to drop the systematic")
+        return _Term()
     if kind not in ("LogNormal", "Gamma"):
         return _Term(kind)
     error = element.number("RelativeUncertainty")

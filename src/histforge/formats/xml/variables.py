@@ -18,7 +18,7 @@ ALPHA_RANGE = (-5.0, 5.0)
 SHAPE_FACTOR_RANGE = (0.0, 1000.0)
 UNIFORM_WIDTH = 100.0
 
-_DEPENDENT = re.compile(r"\s*([^\s,\[\]]+)\s*(?:\[([^\[\]]*)\])?\s*(?:,|$)")
+_DEPENDENT = re.compile(r"\s*+([^\s,\[\]]++)\s*+(?:\[([^\[\]]*+)\])?\s*+(?:,|$)")
 
 
 def gamma_range(width: float) -> tuple[float, float]:
