@@ -136,12 +136,12 @@ def clashing_workspace():
     first = [
         w.signal([4, 3]),
         w.sample("b", [20, 9], w.modifier("A_s", "shapesys", [3, 2])),
-        w.sample("A_c", [5, 7], w.normsys("x", 0.8, 1.3)),
-        w.sample("x_A", [30, 0], w.modifier("stat", "staterror", [3, 0]), w.normsys("y", 0.9, 1.1)),
+        w.sample("A_c", [5, 7], w.normsys("u", 0.8, 1.3)),
+        w.sample("x_A", [30, 0], w.modifier("stat", "staterror", [3, 0]), w.normsys("v", 0.9, 1.1)),
         w.sample("y", [10, 0], w.modifier("stat", "staterror", [7**0.5, 0])),
     ]
     second = [
         w.sample("c", [40, 50], w.modifier("s", "shapesys", [5, 4])),
-        w.sample("x", [8, 2], w.normsys("x", 0.6, 1.1)),
+        w.sample("x", [8, 2], w.normsys("u", 0.6, 1.1)),
     ]
     return w.workspace({"A": ([75, 22], first), "A_A": ([45, 55], second)})

@@ -265,3 +265,9 @@ def test_a_doubtful_line_is_not_passed_over_in_silence(lines, words):
 def test_an_integer_quotient_is_refused():
     with pytest.raises(hf.InputError, match=r"line 8: .*1/2 is 0 in ROOT"):
         load(COUNTING + "t extArg 0.8 [const]\nk rateParam a bkg 1+1/2*@0 t")
+
+
+@pytest.mark.parametrize("ending", ["\r", "\r\n"])
+def test_a_card_is_told_by_its_content_with_any_line_ending(ending):
+    text = f"Title{' ' * 3000}of the card\n{CARD}".replace("\n", ending)
+    assert hf.load(io.BytesIO(text.encode())).spec() == load(CARD).spec()

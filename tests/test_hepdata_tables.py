@@ -3,11 +3,11 @@
 import json
 from itertools import pairwise
 
+import numpy as np
 import pytest
 import yaml
 
 import histforge as hf
-from histforge.formats import read_document
 
 COVARIANCE = [[9.0, 1.5, 0.2], [1.5, 4.0, -0.3], [0.2, -0.3, 1.0]]
 EXPECTED = {
@@ -224,6 +224,12 @@ def test_both_sides_of_an_error_may_go_one_way(record):
     assert hf.load_hepdata_tables(record(counts))["envelopes"] == [[5, 3]] * 3
 
 
+def test_errors_that_never_go_down_give_a_warning(record):
+    with pytest.warns(hf.HistforgeWarning, match="Give 'minus' its sign"):
+        found = hf.load_hepdata_tables(record(with_errors({"asymerror": {"plus": 2, "minus": 1}})))
+    assert found["envelopes"] == [[2, 0]] * 3
+
+
 def with_header(**header):
     counts = yields() | {"independent_variables": [variable("mass", edges(0, 20, 40, 60))]}
     counts["dependent_variables"][1]["header"] |= header
@@ -265,7 +271,11 @@ def test_too_many_bins_are_refused_before_a_matrix_is_made(record):
     counts = table({}, {"Data": [1] * 2001, "Background": [1] * 2001})
     with pytest.raises(hf.InputError, match="2001 bins are more than the limit of 2000"):
         hf.load_hepdata_tables(record(counts))
-    row = [0.0] * 40_000
-    dense = {"observations": row, "background": row, "covariance": [row] * len(row)}
+    row = np.ones(40_000)
+    dense = {
+        "observations": row,
+        "background": row,
+        "covariance": np.broadcast_to(row, [40_000] * 2),
+    }
     with pytest.raises(hf.InputError, match="40000 bins are more than the limit"):
-        read_document(dense | {"kind": "correlated_background"}, "")
+        hf.load(dense | {"kind": "correlated_background"})

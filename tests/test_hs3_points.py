@@ -73,6 +73,9 @@ def test_the_choice_outlasts_patches_copies_and_files():
     file = saved(point("one", 0.1, False), point("two", 0.2, False, nom_alpha_a=0.4))
     workspace = hf.load(file, point="two")
     workspace.verify({"sha256": hf.load(file).digest()})
+    workspace.verify({"sha256": workspace.digest()})
+    with pytest.raises(hf.DigestError):
+        workspace.verify({"sha256": "0"})
     patched = workspace.patch([{"op": "replace", "path": "/data/0/contents/0", "value": 9}])
     for copy in (patched, pickle.loads(pickle.dumps(workspace)), hf.load(workspace.to_dict())):
         assert alpha(copy) == (0.2, False)

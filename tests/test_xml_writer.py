@@ -14,15 +14,17 @@ def from_the_data(kind, count):
     )
 
 
-def test_a_free_factor_keeps_its_infinite_range(tmp_path):
-    written = hf.convert(from_the_data("normfactor", 3000), "xml", folder=tmp_path)
-    assert hf.fit(written.compile()).values == pytest.approx({"mu": 1, "k": 3000})
+@pytest.mark.parametrize("count", [3000, 4e6])
+def test_the_range_of_a_free_factor_covers_the_counts(tmp_path, count):
+    with pytest.warns(hf.HistforgeWarning, match="beyond what the counts allow"):
+        written = hf.convert(from_the_data("normfactor", count), "xml", folder=tmp_path)
+    assert hf.fit(written.compile()).values == pytest.approx({"mu": 1, "k": count})
 
 
 def test_a_shapefactor_that_could_reach_the_end_of_roots_range_is_refused(tmp_path):
     with pytest.raises(hf.InputError, match=r"bounds \[0, inf\] of 'k\[0\]'"):
         hf.convert(from_the_data("shapefactor", 3000), "xml", folder=tmp_path)
-    with pytest.warns(hf.HistforgeWarning, match="a shapefactor at 1000"):
+    with pytest.warns(hf.HistforgeWarning, match="beyond what the counts allow"):
         written = hf.convert(from_the_data("shapefactor", 30), "xml", folder=tmp_path)
     assert hf.fit(written.compile()).values == pytest.approx({"mu": 1, "k[0]": 30})
 

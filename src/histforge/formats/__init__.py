@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+from collections.abc import Mapping
 from typing import Any
 
 from histforge.errors import InputError
@@ -11,13 +12,17 @@ from histforge.formats.base import Reading
 from histforge.formats.pyhf import PyhfReading
 from histforge.formats.text import Source, first_character, name_of, parse_json, read_bytes
 
-_DATACARD_LINE = re.compile(rb"(?im)^[^!-~\n]*(imax|rate|process)[ \t]")
+_DATACARD_LINE = re.compile(rb"(?i)(?:^|[\r\n])[^!-~\r\n]*+(imax|rate|process)[ \t]")
 
 
 def read_source(
     source: Source, *, basedir: str | os.PathLike[str] | None = None, mass: float | None = None
 ) -> Reading:
     """Read and check a file of any format."""
+    if isinstance(source, Mapping) and "kind" in source:  # Its arrays may be too large to copy.
+        from histforge.simplified_spec import check_bins
+
+        check_bins(source.get("observations"), pointer="/observations")
     content, file = read_bytes(source), name_of(source)
     if content.startswith(b"PK\x03\x04") or content[257:262] == b"ustar":
         remedy = "Give it to scan, or take a workspace from open_archive(file)"

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import os
+import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,7 +12,7 @@ from typing import Any
 
 import yaml
 
-from histforge.errors import InputError
+from histforge.errors import HistforgeWarning, InputError
 from histforge.formats.hepdata_errors import Uncertainty, in_quadrature, independent
 from histforge.formats.hepdata_labels import Label
 from histforge.formats.text import MAX_DEPTH, collector_paused, decoded, read_bytes
@@ -60,7 +61,15 @@ class Column:
             except InputError as error:
                 (problem,) = error.problems
                 raise self._error(f"{row}/errors", problem.cause, problem.remedy) from None
-        return found if any(map(any, found)) else None
+        if not any(map(any, found)):
+            return None
+        if not any(down for _, down in found):
+            cause = f"no error of {self.header[:40]!r} goes down"
+            doubt = self._error(
+                "0/errors", cause, "Give 'minus' its sign if it is a downward shift"
+            )
+            warnings.warn(str(doubt), HistforgeWarning, stacklevel=2)
+        return found
 
     def _sides(self, error: Any, value: float, place: str) -> tuple[float, float]:
         error = self._mapping(error, place)

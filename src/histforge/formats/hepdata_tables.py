@@ -66,7 +66,7 @@ def load_hepdata_tables(
         role: record.columns(role, pick) for role, pick in zip(_WORDS, choices, strict=False)
     }
     bins = columns["observations"][0]
-    check_bins(len(bins[1].entries), bins[1].file, bins[1].pointer)
+    check_bins(bins[1].entries, bins[1].file, bins[1].pointer)
     used = [pair for chosen in columns.values() for pair in chosen]
     check_counts(used + [(table, table.columns[0]) for table in matrices.values()], *bins)
     found: dict[str, Any] = {}

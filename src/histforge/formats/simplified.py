@@ -32,8 +32,7 @@ class SimplifiedReading(Reading):
 
     def __init__(self, document: dict[str, Any], file: str, parent: Self | None = None) -> None:
         super().__init__(document, file)
-        if isinstance(document.get("observations"), list):  # Before a huge matrix is looked at.
-            check_bins(len(document["observations"]), file, "/observations")
+        check_bins(document.get("observations"), file, "/observations")
         validate(document, "simplified", file)
         self._bins = len(document["observations"])
         self._spey = document.get("convention") == "spey"

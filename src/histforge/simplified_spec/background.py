@@ -84,9 +84,10 @@ class Background:
         return digest.hexdigest()
 
 
-def check_bins(bins: int, file: str = "", pointer: str = "") -> None:
+def check_bins(observations: Any, file: str = "", pointer: str = "") -> None:
     """Refuse more bins than the dense matrices of a simplified likelihood are made for."""
-    if bins > MAX_BINS:
+    is_list = isinstance(observations, list | tuple) or getattr(observations, "ndim", 0)
+    if is_list and (bins := len(observations)) > MAX_BINS:
         cause = f"{bins} bins are more than the limit of {MAX_BINS} for a simplified likelihood"
         remedy = "Split the bins into independent models"
         raise InputError.of(cause, remedy, file=file, pointer=pointer)

@@ -64,7 +64,7 @@ class Workspace:
 
     def verify(self, digests: Mapping[str, str], file: str = "") -> None:
         """Raise a DigestError unless a patchset's digests are this workspace's."""
-        if self._published:
+        if self._published and any(self.digest(key) != digests[key].lower() for key in digests):
             self._published.verify(digests, file)
             return
         problems = [

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from functools import cached_property
 
 from histforge.formats.modifiers import Modifiers, Vector, width_of
+from histforge.formats.xml.reach import reaches
 from histforge.formats.xml.variables import (
     ALPHA_RANGE,
     SHAPE_FACTOR_RANGE,
@@ -34,6 +34,7 @@ class Roles:
     def __init__(self, modifiers: Modifiers) -> None:
         self.modifiers = modifiers
         spec = modifiers.spec
+        self._reaches = reaches(spec)
         only_there = sorted(modifiers.in_formulas - modifiers.factors.keys())
         self.lumi = next(filter(self._can_be_lumi, modifiers.factors), None)
         self.alphas = modifiers.alphas | {n: None for n in only_there if n in spec.constraints}
@@ -138,26 +139,17 @@ class Roles:
         return self.lumi_term(name).observed > 0 and (is_everywhere or is_one)
 
     def _free_range(self, name: str) -> tuple[float, float]:
-        """Return a free parameter's range, which must have some extent. ROOT reads "inf"."""
-        _, _, low, high, _ = self.modifiers.parameters[name]
-        return (min(low, 0.0), max(high, 0.0) + 1) if low == high else (low, high)
+        """Return a range with some extent and with finite ends, since ROOT reads no others.
 
-    @cached_property
-    def _reaches(self) -> dict[str, float]:
-        """For each per-bin factor, a value at which its samples alone far exceed a bin's count."""
-        reaches: dict[str, float] = {}
-        for channel in self.modifiers.spec.channels:
-            for sample in channel.samples:
-                scale = math.prod(self.modifiers.parameters[name].init for name in sample.factors)
-                for factors in sample.bin_factors:
-                    bins = zip(factors.parameters, sample.nominal, channel.observed, strict=True)
-                    for name, nominal, count in bins:
-                        if nominal:
-                            # Twice 5σ above the count leaves room for the other factors to fall.
-                            excess = 2 * (count + 5 * math.sqrt(count) + 25)
-                            reach = excess / abs(nominal * scale) if scale else math.inf
-                            reaches[name] = min(reach, reaches.get(name, math.inf))
-        return reaches
+        An open end goes well beyond what the counts allow, but no further: Minuit's precision
+        is relative to the range.
+        """
+        _, init, low, high, _ = self.modifiers.parameters[name]
+        if low == high:
+            return min(low, 0.0), max(high, 0.0) + 1
+        least = max(SHAPE_FACTOR_RANGE[1] * max(abs(init), 1), 10 * self._reaches.get(name, 0.0))
+        far = 10.0 ** math.ceil(math.log10(min(least, 1e99)))
+        return (low if math.isfinite(low) else -far, high if math.isfinite(high) else far)
 
     def _check_derived_names(self) -> None:
         """Refuse names from which ROOT would make one object for two samples or two ShapeSys."""

@@ -33,7 +33,7 @@ def write_xml(specs: Mapping[str, Spec], layout: Layout) -> None:
     if moved := first.roles.moved_bounds():
         text = (
             f"ROOT's ranges apply to {quantity(len(moved), 'parameter')}, such as {moved[0]!r}: a "
-            "constrained one ends 5σ from its centre, and a shapefactor at 1000."
+            "constrained one ends 5σ from its centre, and a free one beyond what the counts allow."
         )
         warnings.warn(text, HistforgeWarning, stacklevel=2)
 
