@@ -86,7 +86,7 @@ class Background:
 
 def check_bins(observations: Any, file: str = "", pointer: str = "") -> None:
     """Refuse more bins than the dense matrices of a simplified likelihood are made for."""
-    is_list = isinstance(observations, list | tuple) or getattr(observations, "ndim", 0)
+    is_list = isinstance(observations, list | tuple) or getattr(observations, "ndim", 0) > 0
     if is_list and (bins := len(observations)) > MAX_BINS:
         cause = f"{bins} bins are more than the limit of {MAX_BINS} for a simplified likelihood"
         remedy = "Split the bins into independent models"
