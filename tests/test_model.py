@@ -11,10 +11,10 @@ from numpy.testing import assert_allclose
 
 import histforge as hf
 from histforge.formula import Formula, PerBin, parse
-from histforge.inference.asymptotics import cls_results
-from histforge.inference.fitter import Fitter
+from histforge.inference.arguments import SIGMA_QUANTILES
 from histforge.inference.hypothesis import Hypothesis
-from histforge.inference.limits import limit_results
+from histforge.inference.limits import LimitSearch
+from histforge.inference.p_values import cls_results
 from histforge.model import compile_specs
 from histforge.model import sparse as sparse_tables
 from histforge.spec import CURVES, BinFactors, Curve, Gaussian, Parameter, Sample, Scale
@@ -184,9 +184,11 @@ def test_a_batch_gives_what_its_members_give_alone(make, seed, device):
     model = compile_specs(specs, device=device)
     model.chunk = 2
     with model.running():
-        hypothesis = Hypothesis(Fitter(model), 1.0)
+        hypothesis = Hypothesis(model, 1.0)
+        hypothesis.search()
         tests = cls_results(hypothesis)
-        limits = limit_results(hypothesis) if make is plain_spec else []
+        search = LimitSearch(hypothesis, 0.95, SIGMA_QUANTILES)
+        limits = search.results() if make is plain_spec else []
     assert hypothesis.fitter.failures == [""] * 3
     for spec, test in zip(specs, tests, strict=True):
         alone = hf.cls(compile_specs([spec], device=device))

@@ -12,7 +12,7 @@ from scipy.optimize import brentq
 from scipy.stats import poisson
 
 import histforge as hf
-from histforge.inference.limits import SIGMA_QUANTILES
+from histforge.inference.arguments import SIGMA_QUANTILES
 from histforge.inference.toys import ratios
 from histforge.inference.toys.ensemble import Ensemble, ToyRunner, draw
 from histforge.inference.toys.experiment import Experiment

@@ -16,6 +16,7 @@ GRIDS = [
     "sbottom-B",
     "staus",
     "compressed",
+    "sleptons",
     "3L-offshell",
     "displaced",
 ]
@@ -54,30 +55,14 @@ def _yields_patch(document, yields):
     ]
 
 
-def beats_reference(result, expected):
-    """Return whether some fit found a lower minimum than the reference, and none a higher one.
-
-    The Asimov data depend on the background fit, so their fits compare only where that agrees.
-    """
-    ours, theirs = result["half_deviance"], expected["half_deviance"]
-    gaps = {fit: ours[fit] - theirs[fit] for fit in theirs}
-    if gaps["background"] < -1e-5:
-        del gaps["asimov"]
-    return min(gaps.values()) < -1e-5 and max(gaps.values()) < 1e-4
-
-
 def assert_matches(result, expected):
     """Hold a result with the keys of `cls`, and perhaps `p0` and `limit`, to its reference."""
-    if beats_reference(result, expected):
-        return
     if not expected.get("settled", True):
-        assert (result["CLs_obs"] < 0.05) == (expected["cls_obs"] < 0.05)
+        assert_allclose(result["CLs_obs"], expected["floored_cls_obs"], rtol=0.02)
         return
-    ours, theirs = (
-        [result["CLs_obs"], *result["CLs_exp"]],
-        [expected["cls_obs"], *expected["cls_exp"]],
-    )
-    assert_allclose(ours, theirs, rtol=2e-4, atol=1e-6)
+    ours = [result["CLs_obs"], *result["CLs_exp"]]
+    theirs = [expected["cls_obs"], *expected["cls_exp"]]
+    assert_allclose(ours, theirs, rtol=expected.get("tolerance", 2e-4), atol=1e-6)
     if "Z" in result:
         assert_allclose(result["Z"], expected["z"], rtol=0, atol=1e-3)
     if "limit_obs" not in result:

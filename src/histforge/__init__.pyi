@@ -8,8 +8,6 @@ from .errors import HistforgeError as HistforgeError
 from .errors import HistforgeWarning as HistforgeWarning
 from .errors import InputError as InputError
 from .formats.hepdata_tables import load_hepdata_tables as load_hepdata_tables
-from .inference.asymptotics import CLs as CLs
-from .inference.asymptotics import Discovery as Discovery
 from .inference.bayes import Posterior as Posterior
 from .inference.bayes import posterior as posterior
 from .inference.breakdown import Breakdown as Breakdown
@@ -27,22 +25,24 @@ from .inference.fit import Fit as Fit
 from .inference.fit import fit as fit
 from .inference.goodness import GoodnessOfFit as GoodnessOfFit
 from .inference.goodness import goodness_of_fit as goodness_of_fit
-from .inference.hypothesis import asimov_data as asimov_data
-from .inference.hypothesis import statistic as statistic
 from .inference.injection import Injection as Injection
 from .inference.injection import injection_test as injection_test
 from .inference.intervals import Interval as Interval
 from .inference.intervals import interval as interval
-from .inference.limits import UpperLimit as UpperLimit
+from .inference.likelihood_scan import LikelihoodScan as LikelihoodScan
+from .inference.likelihood_scan import likelihood_scan as likelihood_scan
 from .inference.look_elsewhere import LookElsewhere as LookElsewhere
-from .inference.profiles import LikelihoodScan as LikelihoodScan
-from .inference.profiles import likelihood_scan as likelihood_scan
 from .inference.pulls import Pulls as Pulls
 from .inference.pulls import pulls as pulls
 from .inference.ranking import Ranking as Ranking
 from .inference.ranking import ranking as ranking
+from .inference.results import CLs as CLs
+from .inference.results import Discovery as Discovery
+from .inference.results import UpperLimit as UpperLimit
 from .inference.simplify import Simplification as Simplification
 from .inference.simplify import simplify as simplify
+from .inference.statistics import asimov_data as asimov_data
+from .inference.statistics import statistic as statistic
 from .inference.toys.limits import ToyLimit as ToyLimit
 from .inference.toys.p_values import ToyCLs as ToyCLs
 from .inference.toys.p_values import ToyDiscovery as ToyDiscovery
@@ -93,3 +93,5 @@ from .workspace.summary import Summary as Summary
 from .workspace.summary import inspect as inspect
 
 __version__: str
+from .errors import OutOfMemoryError as OutOfMemoryError
+from .errors import OutputError as OutputError

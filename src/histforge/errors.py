@@ -80,6 +80,11 @@ class OutOfMemoryError(HistforgeError, MemoryError):
 class FitError(HistforgeError, RuntimeError):
     """A computation has no trustworthy answer."""
 
+    @classmethod
+    def of(cls, reason: str) -> FitError:
+        """Make the error from a reason that is not yet a sentence."""
+        return cls(f"{reason[0].upper()}{reason[1:]}.")
+
 
 class HistforgeWarning(UserWarning):
     """The input is usable but probably not what its author meant."""

@@ -90,3 +90,10 @@ def second_minimum_note(names: Sequence[str]) -> tuple[str, ...]:
     if not names:
         return ()
     return (f"There is a second minimum in {', '.join(names)}. The lowest one was used.",)
+
+
+def bound_note(names: Sequence[str]) -> tuple[str, ...]:
+    """Return the sentence that tells of parameters that ended on a bound, if any did."""
+    if not names:
+        return ()
+    return (f"A fit ended on a bound of {', '.join(names)}, so the result depends on that bound.",)

@@ -244,7 +244,7 @@ class Spec:
 
     def doubts(self) -> list[Problem]:
         """Return what is no obstacle to compiling, but will stop a test of the POI."""
-        tested = self._near_poi() or any(p.name == self.poi for p in self.parameters)
+        tested = self.near_poi() or any(p.name == self.poi for p in self.parameters)
         problems = [problem] if tested and (problem := self.poi_problem()) else []
         for channel in self.channels:
             background = [sample for sample in channel.samples if self.poi not in sample.factors]
@@ -273,7 +273,7 @@ class Spec:
         elif self.poi not in (parameter.name for parameter in self.parameters):
             cause = f"the POI {self.poi!r} is not a parameter of the model, so there is no signal"
             remedy = "Apply a signal patch, or name another POI with poi= or --poi"
-            remedy += f". Did you mean {near!r}?" if (near := self._near_poi()) else ""
+            remedy += f". Did you mean {near!r}?" if (near := self.near_poi()) else ""
         elif not any(map(self._has_signal, self.channels)):
             cause = f"the POI {self.poi!r} changes no bin, so it can be neither tested nor limited"
             remedy = "Give the signal a yield"
@@ -281,7 +281,7 @@ class Spec:
             return None
         return Problem(file=self.source, cause=cause, remedy=remedy)
 
-    def _near_poi(self) -> str:
+    def near_poi(self) -> str:
         """Return the free parameter whose name is the POI's but for a slip of the keys."""
         free = {p.name.lower(): p.name for p in self.parameters if p.name not in self.constraints}
         near = difflib.get_close_matches((self.poi or "").lower(), free, n=1, cutoff=0.9)

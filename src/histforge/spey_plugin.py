@@ -212,7 +212,9 @@ class HistforgeBackend(spey.BackendBase):
         par_bounds: Bounds = None,
         **_for_speys_optimiser: Any,
     ) -> tuple[float, Array]:
-        bounds = {self._column: (self._minimum_poi if negative else 0.0, math.inf)}
+        least, most = (float(bound[0, self._column]) for bound in self.model.fit_bounds())
+        least = least if self.model.poi in self.model.bounded_by_user else -math.inf
+        bounds = {self._column: (max(least, self._minimum_poi if negative else 0.0), most)}
         for column, (low, high) in enumerate(() if par_bounds is None else par_bounds):
             if not self.model.fixed[0, column]:
                 bounds[column] = (
@@ -247,7 +249,9 @@ class HistforgeBackend(spey.BackendBase):
         return -float(ratios.min().clamp(min=0)) if len(ratios) else 0.0
 
     def _at_strength(self, mu: float) -> Tensor:
-        return self.model.vector({self.model.names[self._column]: mu}).unsqueeze(0)
+        point = self.model.prefit_point()
+        point[:, self._column] = mu
+        return point
 
     def _index(self, key: int | str) -> int:
         return self.model.columns(key)[0] if isinstance(key, str) else int(key)

@@ -12,7 +12,7 @@ from click.core import ParameterSource
 import histforge as hf
 from histforge.cli.ensembles import expected_option, toy_options
 from histforge.cli.measuring import plots
-from histforge.cli.options import Command, numbers, search_option, takes_model
+from histforge.cli.options import Command, conventional_option, numbers, search_option, takes_model
 from histforge.cli.output import prints_result
 from histforge.result import Result
 
@@ -63,6 +63,7 @@ def _calculator(command: Command) -> Command:
 @_statistic("qtilde", "q")
 @expected_option
 @search_option
+@conventional_option
 @_calculator
 def cls(model: hf.Model, **options: Any) -> Result:
     """Compute CLs and its expected band."""
@@ -77,6 +78,7 @@ def cls(model: hf.Model, **options: Any) -> Result:
 @_statistic("qtilde", "q")
 @expected_option
 @search_option
+@conventional_option
 @_calculator
 @click.option("--precision", type=float, help="The relative error from toys. [default: 0.05]")
 @click.option("--max-toys", type=int, help="Where the search with toys stops regardless.")
@@ -93,6 +95,7 @@ def limit(model: hf.Model, **options: Any) -> Result:
 @_statistic("q0")
 @expected_option
 @search_option
+@conventional_option
 @_calculator
 def p0(model: hf.Model, **options: Any) -> Result:
     """Compute the p-value and significance of an excess."""

@@ -8,7 +8,7 @@ import click
 
 import histforge as hf
 from histforge.cli.measuring import measures, parameter_option, plots
-from histforge.cli.options import numbers, search_option, takes_model
+from histforge.cli.options import conventional_option, numbers, search_option, takes_model
 from histforge.cli.output import prints_result
 from histforge.result import Result
 
@@ -70,6 +70,7 @@ def two_sided(model: hf.Model, mu: float | None, at: tuple[str, ...], **options:
 @click.option("--test-stat", "statistic", type=click.Choice(["qtilde", "q"]), default="qtilde")
 @click.option("--expected", type=click.Choice(["postfit", "prefit"]), default="postfit")
 @search_option
+@conventional_option
 def cls_curve(model: hf.Model, **options: Any) -> Result:
     """Compute CLs and its band as a function of the POI."""
     return hf.cls_curve(model, **options)

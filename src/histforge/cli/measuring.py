@@ -20,21 +20,16 @@ _PICTURES = (".pdf", ".png", ".svg", ".eps", ".jpg")
 
 
 def measures(command: Command) -> Command:
-    """Pass a command the `model`, `global_search`, and the `bounds` that --bound made physical."""
+    """Pass a command the `model` and `global_search`."""
 
     @click.option(
         "--asimov", type=float, metavar="MU", help="Use pre-fit Asimov data with this signal."
     )
     @wraps(command)
     def bounded(model: hf.Model, asimov: float | None, **options: Any) -> Any:
-        bounds = {
-            model.names[column]: (float(model.low[0, column]), float(model.high[0, column]))
-            for name in click.get_current_context().params["bound"]
-            for column in model.columns(name)
-        }
         if asimov is not None:
             model = model.with_data(hf.asimov_data(model, asimov, expected="prefit"))
-        return command(model=model, bounds=bounds, **options)
+        return command(model=model, **options)
 
     return takes_model(search_option(bounded))
 

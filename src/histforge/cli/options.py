@@ -215,6 +215,13 @@ search_option = click.option(
 )
 
 
+conventional_option = click.option(
+    "--conventional",
+    is_flag=True,
+    help="Compute only what pyhf and Combine would: nearest minima, asymptotic formulae.",
+)
+
+
 def numbers(_: click.Context, __: click.Parameter, text: str | None) -> list[float] | None:
     """Parse an option that is a list of numbers with commas."""
     try:

@@ -14,6 +14,7 @@ from histforge.cli.measuring import plots
 from histforge.cli.options import (
     Command,
     Source,
+    conventional_option,
     device_option,
     floor_option,
     interpolation_option,
@@ -70,6 +71,7 @@ def _plane_options(command: Command) -> Command:
 @click.option("--test-stat", "statistic", type=click.Choice(["qtilde", "q"]), default="qtilde")
 @click.option("--expected", type=click.Choice(["postfit", "prefit"]), default="postfit")
 @search_option
+@conventional_option
 @click.option(
     "--region",
     multiple=True,

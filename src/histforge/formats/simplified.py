@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import warnings
 from collections.abc import Mapping
 from typing import Any, Self
@@ -67,6 +68,7 @@ class SimplifiedReading(Reading):
             # As far down as the nominal totals stay ≥ 0, so that a deficit can be fitted.
             ratios = self._background.yields[signal > 0] / signal[signal > 0]
             low = 0.0 - float(ratios.min()) if len(ratios) else 0.0
+            low = -math.inf if self._background.gaussian else low  # Gaussian counts have no floor.
             parameters.insert(0, Parameter(self._poi, 1.0, low))
         channel = Channel(
             name=self.document.get("channel", "SR"),

@@ -10,8 +10,8 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
+from histforge.inference.arguments import check_choice
 from histforge.inference.best_fit import BestFit, Bounds
-from histforge.inference.hypothesis import check_choice
 from histforge.inference.interval_ends import interval_ends
 from histforge.inference.selection import Names, index_tensor, mask_of, measured_column
 from histforge.model import BinnedModel, Model
@@ -93,7 +93,7 @@ def breakdown(
     with model.running():
         masks = torch.stack([mask_of(model, x) for x in ((), *groups.values(), "constrained")])
         best = BestFit(model, bounds, global_search, [target])
-        masks &= best.free
+        masks &= best.floating
         masks[:, target] = False
         frozen = torch.cat([masks[:-1].cumsum(0) > 0, masks[-1:]]) if sequential else masks
         errors = best.settled(lambda: _errors(best, target, frozen, method))
@@ -124,9 +124,8 @@ def breakdown(
 def _errors(best: BestFit, target: int, frozen: Tensor, method: str) -> Tensor:
     """Return the sizes (down, up) for each set of frozen parameters; NaN for none."""
     if method == "covariance":
-        variance = torch.stack([best.covariance_given(row)[target, target] for row in frozen])
-        variance[0] = best.uncertainties[target].square()
-        return variance.where(variance > 0, math.nan).sqrt().unsqueeze(1).expand(-1, 2)
+        sigma = torch.stack([best.covariance_given(row).sigma[target] for row in frozen])
+        return sigma.where((sigma > 0) & sigma.isfinite(), math.nan).unsqueeze(1).expand(-1, 2)
     ends = interval_ends(best, index_tensor(best.model, [target] * len(frozen)), 1.0, frozen)
     return (ends.value - best.point[target]).abs().where(ends.reached, math.nan)
 

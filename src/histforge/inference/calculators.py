@@ -2,25 +2,32 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Executor
-from typing import Any, cast
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from typing import TypeVar
 
-from histforge.errors import InputError
-from histforge.inference.asymptotics import (
-    CLs,
-    Discovery,
-    UpperStatistic,
-    asymptotic_cls,
-    asymptotic_discovery,
+from histforge.errors import FitError, InputError
+from histforge.inference.arguments import (
+    Expectation,
+    Statistic,
+    check_choice,
+    check_model,
+    check_strength,
+    checked_quantiles,
 )
-from histforge.inference.hypothesis import Expectation, check_choice
-from histforge.inference.limits import UpperLimit, asymptotic_limit
+from histforge.inference.conventional import Method
+from histforge.inference.formulae import computed_cls, computed_discovery, computed_limit
+from histforge.inference.results import CLs, Discovery, PoiResult, UpperLimit
 from histforge.inference.toys.ensemble import ToyRunner
 from histforge.inference.toys.experiment import DiscoveryStatistic, ExclusionStatistic
 from histforge.inference.toys.limits import toy_limit
 from histforge.inference.toys.p_values import toy_cls, toy_discovery
 from histforge.model import Model
+
+R = TypeVar("R", bound=PoiResult)
 
 _ASK_FOR_TOYS = "Give toys=N, or --calctype toybased"
 
@@ -32,6 +39,7 @@ def cls(
     statistic: ExclusionStatistic = "qtilde",
     expected: Expectation = "postfit",
     global_search: bool = True,
+    conventional: bool = False,
     toys: int | None = None,
     seed: int = 0,
     workers: int | None = None,
@@ -46,17 +54,23 @@ def cls(
             nominal values ("lep") or fitted ("tevatron").
         expected: Whether the band is for the background fitted to the data, or the nominal one.
         global_search: False keeps the minimum nearest each start, as other tools do.
+        conventional: Compute only what pyhf and Combine would: the asymptotic formulae at the
+            minima nearest the start.
         toys: How many to draw under each hypothesis, in place of the asymptotic formulae. The
             result is then a `ToyCLs`, which adds Monte Carlo errors.
         seed: With the model, it alone decides the toys.
         workers: How many local processes fit the toys. By default a long job uses every core.
         executor: Fits the toys in their place, as does the Dask cluster at `scheduler`.
     """
-    if toys is not None:
-        runner = ToyRunner(seed, global_search, workers, executor, scheduler)
-        return toy_cls(model, mu, toys, runner, statistic, expected)
-    kind = _asymptotic(statistic, ExclusionStatistic)
-    return asymptotic_cls(model, mu, statistic=kind, expected=expected, global_search=global_search)
+    check_model(model)
+    check_strength(mu)
+    check_choice(statistic, ExclusionStatistic, "a statistic for upper limits")
+    method = _method(statistic, expected, global_search, conventional, toys)
+    if toys is None:
+        return computed_cls(model, mu, method)
+    runner = ToyRunner(seed, global_search, workers, executor, scheduler)
+    result = toy_cls(model, mu, toys, runner, statistic, expected)
+    return _with_conventional(result, partial(computed_cls, model, mu), method)
 
 
 def upper_limit(
@@ -67,6 +81,7 @@ def upper_limit(
     statistic: ExclusionStatistic = "qtilde",
     expected: Expectation = "postfit",
     global_search: bool = True,
+    conventional: bool = False,
     toys: int | None = None,
     seed: int = 0,
     precision: float | None = None,
@@ -84,15 +99,16 @@ def upper_limit(
         max_toys: Where to stop regardless; by default 200 × `toys`, and at least two million.
             The other arguments are those of `cls`.
     """
-    options: dict[str, Any] = {"quantiles": quantiles, "expected": expected}
+    check_model(model)
+    quantiles = checked_quantiles(cl, quantiles)
+    check_choice(statistic, ExclusionStatistic, "a statistic for upper limits")
+    method = _method(statistic, expected, global_search, conventional, toys)
     if toys is not None:
         runner = ToyRunner(seed, global_search, workers, executor, scheduler)
-        options |= {"statistic": statistic, "precision": precision, "max_toys": max_toys}
-        return toy_limit(model, cl, toys, runner, **options)
+        return toy_limit(model, cl, quantiles, toys, runner, statistic, method, precision, max_toys)
     if precision is not None or max_toys is not None:
         raise InputError.of("precision and max_toys apply to toys only", _ASK_FOR_TOYS)
-    kind = _asymptotic(statistic, ExclusionStatistic)
-    return asymptotic_limit(model, cl, statistic=kind, global_search=global_search, **options)
+    return computed_limit(model, cl, method, quantiles)
 
 
 def discovery(
@@ -102,6 +118,7 @@ def discovery(
     statistic: DiscoveryStatistic = "q0",
     expected: Expectation = "postfit",
     global_search: bool = True,
+    conventional: bool = False,
     toys: int | None = None,
     seed: int = 0,
     workers: int | None = None,
@@ -114,16 +131,34 @@ def discovery(
         mu: The signal strength that the expected values assume, and that "lep" and "tevatron"
             compare with. The other arguments are those of `cls`.
     """
-    if toys is not None:
-        runner = ToyRunner(seed, global_search, workers, executor, scheduler)
-        return toy_discovery(model, mu, toys, runner, statistic, expected)
-    _asymptotic(statistic, DiscoveryStatistic)
-    return asymptotic_discovery(model, mu, expected=expected, global_search=global_search)
+    check_model(model)
+    check_strength(mu)
+    check_choice(statistic, DiscoveryStatistic, "a statistic for discovery")
+    method = replace(
+        _method(statistic, expected, global_search, conventional, toys), statistic="q0"
+    )
+    if toys is None:
+        return computed_discovery(model, mu, method)
+    runner = ToyRunner(seed, global_search, workers, executor, scheduler)
+    result = toy_discovery(model, mu, toys, runner, statistic, expected)
+    return _with_conventional(result, partial(computed_discovery, model, mu), method)
 
 
-def _asymptotic(statistic: str, choices: Any) -> UpperStatistic:
-    """Refuse a statistic that has no asymptotic formulae here."""
-    check_choice(statistic, choices, "a statistic for this test")
-    if statistic in ("lep", "tevatron"):
+def _method(
+    statistic: str, expected: Expectation, global_search: bool, conventional: bool, toys: int | None
+) -> Method:
+    """Return the method, or with toys the one that stands beside them."""
+    if statistic in ("lep", "tevatron") and toys is None:
         raise InputError.of(f"the statistic {statistic!r} needs toys", _ASK_FOR_TOYS)
-    return cast(UpperStatistic, statistic)
+    if conventional and toys is not None:
+        raise InputError.of("the conventional result uses no toys", "Ask for one or the other")
+    kind: Statistic = "q" if statistic == "q" else "qtilde"
+    return Method(
+        statistic=kind, expected=expected, global_search=global_search and not conventional
+    )
+
+
+def _with_conventional(result: R, compute: Callable[[Method], PoiResult], method: Method) -> R:
+    with suppress(FitError):
+        return result.beside(compute(replace(method, global_search=False)))
+    return result

@@ -3,34 +3,37 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import ArrayLike
-from torch import Tensor
 
-from histforge.inference.asymptotics import UpperStatistic, log_band, log_tails
-from histforge.inference.best_fit import share_basins
-from histforge.inference.fitter import Fitter, join, twice_difference
-from histforge.inference.grids import Array, check_points, checked_axis, neighbours
-from histforge.inference.hypothesis import (
+from histforge.inference.arguments import (
     Expectation,
-    Hypothesis,
-    blinded,
+    UpperStatistic,
+    check_choice,
+    check_model,
     check_strength,
-    one_sided,
-    out_of_order,
+    checked_quantiles,
 )
-from histforge.inference.limits import UpperLimit, asymptotic_limit
+from histforge.inference.asymptotics import log_band, log_tails
+from histforge.inference.conventional import Method, calculate, only
+from histforge.inference.formulae import computed_limit
+from histforge.inference.grids import Array, check_points, checked_axis, neighbours
+from histforge.inference.hypothesis import Hypothesis
+from histforge.inference.results import PoiResult, UpperLimit
+from histforge.inference.statistics import check_within_bounds, one_sided
 from histforge.model import Model
-from histforge.result import SIGMA_LABELS, Result, Table, plain, second_minimum_note
+from histforge.result import SIGMA_LABELS, Table
+from histforge.solver import Minimum
 
 
 @dataclass(frozen=True, kw_only=True, repr=False, eq=False)
-class CLsCurve(Result):
-    """Asymptotic CLs at ascending values of the POI. A point whose fit failed is NaN.
+class CLsCurve(PoiResult):
+    """CLs at ascending values of the POI. A point whose fit failed is NaN.
 
     Attributes:
         expected: Shape (value, 5), at −2, −1, 0, +1 and +2σ.
@@ -43,22 +46,20 @@ class CLsCurve(Result):
     clsb: Array
     clb: Array
     limit: UpperLimit
-    notes: tuple[str, ...] = ()
 
-    @property
-    def poi(self) -> str:
-        """The parameter of interest."""
-        return self.limit.poi
+    _BAND = ("expected",)
 
-    def to_dict(self) -> dict[str, Any]:
+    def _numbers(self) -> Sequence[float]:
+        values = np.log(np.column_stack([self.observed, self.expected]).clip(1e-300))
+        return [*values.ravel().tolist(), *self.limit._numbers()]
+
+    def _keys(self) -> dict[str, Any]:
         curves = {"mu": self.mu, "CLs_obs": self.observed, "CLs_exp": self.expected}
-        rest = {"CLsb": self.clsb, "CLb": self.clb, "notes": self.notes}
-        return self.limit.to_dict() | plain(curves | rest)
+        return self.limit._keys() | curves | {"CLsb": self.clsb, "CLb": self.clb}
 
-    def table(self) -> Table:
+    def _table(self) -> Table:
         rows = np.column_stack([self.mu, self.observed, self.expected]).tolist()
-        notes = second_minimum_note(self.limit.second_minimum) + self.notes
-        return Table(f"CLs: {self._text()}", (self.poi, "observed", *SIGMA_LABELS), rows, notes)
+        return Table(f"CLs: {self._text()}", (self.poi, "observed", *SIGMA_LABELS), rows)
 
     def __repr__(self) -> str:
         return f"<CLsCurve of {len(self.mu)} points, {self._text()}>"
@@ -76,6 +77,7 @@ def cls_curve(
     statistic: UpperStatistic = "qtilde",
     expected: Expectation = "postfit",
     global_search: bool = True,
+    conventional: bool = False,
 ) -> CLsCurve:
     """Return CLs and its band on a grid of the POI, with the limits.
 
@@ -83,36 +85,52 @@ def cls_curve(
         values: The grid. By default `points` values run from 0 to just past the largest limit.
             The other arguments are those of `upper_limit`.
     """
+    check_model(model)
     check_points(points)
+    checked_quantiles(cl, ())
+    check_choice(statistic, UpperStatistic, "a statistic for upper limits")
     mu = None if values is None else checked_axis(values, model.poi or "")
-    check_strength(0.0 if mu is None else mu[0])
-    limit = asymptotic_limit(
-        model, cl, statistic=statistic, expected=expected, global_search=global_search
-    )
+    for end in () if mu is None else mu[[0, -1]].tolist():
+        check_strength(end)
+        check_within_bounds(model, end)
+    search = global_search and not conventional
+    method = Method(statistic=statistic, expected=expected, global_search=search)
+    limit = computed_limit(model, cl, method)
     if mu is None:
-        finite = filter(math.isfinite, (limit.observed, *limit.expected))
-        mu = np.linspace(0, 1.15 * max(finite, default=10.0), points)
-    curve = _curve(model, mu, limit, statistic, global_search)
-    if expected == "prefit":
-        blind = blinded(model)
-        curve = replace(curve, expected=_curve(blind, mu, limit, statistic, global_search).expected)
+        reach = 1.15 * max(filter(math.isfinite, (limit.observed, *limit.expected)), default=10.0)
+        mu = np.linspace(0, min(reach, float(model.fit_bounds()[1][0, model.poi_index])), points)
+
+    def readers(hypothesis: Hypothesis) -> list[Callable[[], Any]]:
+        return [_Grid(hypothesis, mu, limit).curves]
+
+    (curve,) = only(calculate(model, None, method, readers))
     failed = int(np.isnan(curve.observed + curve.expected[:, 2]).sum())
     notes = (f"A fit FAILED at {failed} points, which have no value.",) if failed else ()
-    return replace(curve, notes=limit.notes + notes)
+    return replace(curve, notes=tuple(dict.fromkeys(limit.notes + curve.notes + notes)))
 
 
-def _curve(
-    model: Model, mu: Array, limit: UpperLimit, statistic: UpperStatistic, global_search: bool
-) -> CLsCurve:
-    with model.running():
-        hypothesis = Hypothesis(Fitter(model, global_search), None, statistic)
-        hypothesis.fitter.raise_failure()
-        grid = model.tensor(mu)
-        on_data, on_asimov = _conditional_minima(hypothesis, grid)
-        q = twice_difference(on_data, hypothesis.free.value)
-        q = one_sided(q, hypothesis.best, grid, statistic)
-        q_asimov = twice_difference(on_asimov, hypothesis.asimov.value)
-        q_asimov = one_sided(q_asimov, hypothesis.asimov.best, grid, statistic)
+class _Grid:
+    """The fits at every value of the POI: to the data, then to the Asimov data."""
+
+    def __init__(self, hypothesis: Hypothesis, mu: Array, limit: UpperLimit) -> None:
+        self.hypothesis, self.mu, self.limit = hypothesis, mu, limit
+        self.grid = hypothesis.fitter.model.tensor(mu)
+        self.places = torch.arange(2 * len(mu), device=self.grid.device).view(2, -1)
+        self._minimum: Minimum | None = None
+        self._data = hypothesis.asimov_data.clone()
+
+    def curves(self) -> list[CLsCurve]:
+        """Return the curve that the hypothesis gives as it is now."""
+        hypothesis, profile, grid = self.hypothesis, self.hypothesis.profile, self.grid
+        fits = profile.fits.rows(self.places.flatten() // len(grid))
+        fits = fits.fixing(hypothesis.column, grid.repeat(2))
+        known = self._minimum if torch.equal(self._data, hypothesis.asimov_data) else None
+        # A cold start at a large μ can miss the basin that following μ upwards leads to.
+        pairs = torch.cat([neighbours(line) for line in self.places], 1)
+        self._minimum = minimum = profile.lowest(fits, known, pairs)
+        best, statistic = profile.free.point[fits.row, hypothesis.column], hypothesis.statistic
+        q = one_sided(profile.rise(fits, minimum), best, grid.repeat(2), statistic)
+        q, q_asimov = q.view(2, -1)
         # At μ = 0 both hypotheses are the same, and rounding must not tell them apart.
         q_asimov = q_asimov.masked_fill(grid == 0, 0.0)
         q = q.masked_fill((grid == 0) & (statistic == "qtilde"), 0.0)
@@ -121,19 +139,9 @@ def _curve(
         observed, expected, clsb, clb = (
             x.exp().cpu().numpy() for x in (log_cls, band, log_cls + log_clb, log_clb)
         )
-    return CLsCurve(mu=mu, observed=observed, expected=expected, clsb=clsb, clb=clb, limit=limit)
-
-
-def _conditional_minima(hypothesis: Hypothesis, grid: Tensor) -> Tensor:
-    """Return the minima on the data and on the Asimov data, shape (2, value)."""
-    fitter, rows = hypothesis.fitter, torch.arange(2 * len(grid), device=grid.device).view(2, -1)
-    both = join(fitter.fits(start=hypothesis.background.point), hypothesis.asimov.fits)
-    fits = both.rows(rows.flatten() // len(grid)).fixing(hypothesis.column, grid.repeat(2))
-    minimum = fitter.run(fits)
-    # A cold start at a large μ can miss the basin that following μ upwards leads to.
-    share_basins(fitter, fits, minimum, torch.cat([neighbours(line) for line in rows], 1))
-    on_data = minimum[: len(grid)]
-    lowest = on_data.value.nan_to_num(math.inf, math.inf).argmin(0, keepdim=True)
-    if out_of_order(on_data.value[lowest], hypothesis.free.value).any():
-        hypothesis.refit_free(rows[0, :1], on_data.point[lowest])
-    return minimum.value.view(2, -1)
+        limit = (
+            self.limit if hypothesis.fitter.global_search else self.limit.conventional or self.limit
+        )
+        curve: Any = {"observed": observed, "expected": expected, "clsb": clsb, "clb": clb}
+        remarks = hypothesis.fitter.remarks()
+        return [CLsCurve(poi=limit.poi, mu=self.mu, limit=limit, **curve, **remarks)]

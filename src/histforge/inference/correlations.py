@@ -67,9 +67,9 @@ def correlations(
     with model.running():
         chosen = mask_of(model, parameters)
         best = BestFit(model, bounds, global_search)
-        chosen &= best.free
-        covariance = best.covariance[chosen][:, chosen]
-        sigma = covariance.diagonal().sqrt()
+        chosen &= best.floating
+        covariance, sigma = best.covariance.matrix[chosen][:, chosen], best.uncertainties[chosen]
+        sigma = sigma.where(sigma.isfinite(), torch.nan)
         matrix = (covariance / torch.outer(sigma, sigma)).clamp(-1, 1).fill_diagonal_(1.0)
         return Correlations(
             names=best.named(chosen), matrix=matrix.cpu().numpy(), notes=best.covariance_notes()

@@ -1,266 +1,213 @@
-"""The values of the POI at which CLs falls to a threshold.
+"""Where a significance reaches its target along a profile: the root search of limits and intervals.
 
-Each search follows μ upwards with warm starts. It solves z(μ) = z*, where z is a significance
-that is close to a power of μ, by Newton's method on the logarithms: the envelope theorem makes
-the slope free. The global search runs where a root search ends, and may send it on.
+Each search follows one held parameter outwards with warm starts. The envelope theorem makes the
+slope of the profile free. The global search runs where a root search ends, and may send it on.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
-from statistics import NormalDist
+from abc import ABC, abstractmethod
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.special import ndtri
 
-from histforge.inference.asymptotics import log_tails
-from histforge.inference.fitter import Fits, join, twice_difference
-from histforge.inference.hypothesis import Hypothesis, one_sided, out_of_order
-from histforge.solver import Minimum, solve_newton
+from histforge.inference.fitter import Fits
+from histforge.inference.profile import Profile
+from histforge.solver import Minimum
+from histforge.solver.roots import End, RootSearch
+from histforge.solver.slices import RUNGS, slice_values
 
-MAX_STEPS = 250
-# The error after a Newton step in ln μ is about the square of the step.
-_LAST_STEP = 7e-4
-_NARROW = 1e-6
-# How far past the first guess z must still be level for the limit not to exist.
-_FAR = math.log(1e6)
-_LEAP = math.log(12.0)
+# A profile lies below its slice, so it cannot cross while that is below this share of the target.
+_SAFE_SHARE = 0.7
+# Along a curved parameter, steps stay small for at least this multiple of the first distance.
+_WAVY = 30.0
+# A search that the global search has sent on this often asks it at every step.
+_MOST_SURPRISES = 3
 
 
-class Crossings:
-    """The root searches of every member: the observed limit, then one per quantile.
+class Plan(NamedTuple):
+    """Where the searches start.
 
-    Every search has a fit to Asimov data. The observed ones also have a fit to the data, and
-    these come after all the others in `fits` and `minimum`.
+    Attributes:
+        fits: One for each search, then any further ones. The searched parameter is held later.
+        origin: By search, the value from which distances count.
+        first: By search, the distance at which a parabola would cross.
     """
 
-    def __init__(self, hypothesis: Hypothesis, size: float, quantiles: Sequence[float]) -> None:
-        self.hypothesis, self.fitter, self.column = hypothesis, hypothesis.fitter, hypothesis.column
-        model, normal = self.fitter.model, NormalDist()
-        targets = [normal.inv_cdf(p) - normal.inv_cdf(size * p) for p in (0.5, *quantiles)]
-        self.count = model.members * len(targets)
-        order = torch.arange(self.count, device=model.device)
-        self.member, self.is_observed = order // len(targets), order % len(targets) == 0
-        self.target = model.tensor(targets).repeat(model.members)
-        on_data = self.fitter.fits(start=hypothesis.free.point)
-        self.fits = join(hypothesis.asimov.fits.rows(self.member), on_data)
-        self.first = self._first_guess()
-        self.position = self.first.clone()
-        self.low = torch.full_like(self.first, -math.inf)
-        self.high = torch.full_like(self.first, math.inf)
-        # The last position, ln z there, and its slope over the step that led there.
-        self.last, self.last_z, self.last_rise = self.first - 1, self.low.clone(), self.high.clone()
-        self.failed_high = torch.zeros_like(self.is_observed)
-        # The fits at `low`, from which a search that has overshot can start again.
-        self.below = self.fits.start.clone()
-        # The minima on which the searches last acted.
-        self.values = torch.full_like(self.below[:, 0], math.nan)
+    fits: Fits
+    origin: Tensor
+    first: Tensor
 
-    def find(self) -> Tensor:
-        """Return the limits, shape (member, 1 + quantile)."""
-        limits = torch.full_like(self.first, math.nan)
-        healthy = [not failure for failure in self.fitter.failures]
-        pending = torch.tensor(healthy, device=limits.device)[self.member].nonzero()[:, 0]
-        steps = 0
-        while len(pending) and steps < MAX_STEPS:
-            active, arrived, waiting = pending, [], []
-            while len(active) and steps < MAX_STEPS:
-                steps += 1
-                rows, fits = self._fits_at(active)
-                minimum = self.fitter.run(fits, search=False)
-                ended, found = self._advance(active, rows, minimum)
-                limits[active[ended]] = found[ended]
-                arrived.append(active[ended & found.isfinite()])
-                active = active[~ended]
-                following = self._following(active)
-                waiting.append(active[following])
-                active = active[~following]
-            pending = self._overturned(torch.cat(arrived))
-            limits[pending] = math.nan
-            pending = torch.cat([pending, self._after_waiting(torch.cat(waiting), limits)])
-            if not len(pending):
-                pending = torch.cat([self._undercut(limits), self._too_hasty(limits)])
-                limits[pending] = math.nan
-        for member in self.member[limits.isnan()].tolist():
-            self.fitter.failures[member] = self.fitter.failures[member] or (
-                "the search for the limit did not converge. Look for bins whose yield turns "
-                "negative as the signal grows"
-            )
-        return limits.view(self.fitter.model.members, -1)
 
-    def _first_guess(self) -> Tensor:
-        """Return ln μ at which the expansion around the Asimov fit reaches each target."""
-        asimov, column = self.hypothesis.asimov.fits, self.column
-        problem, parts = self.fitter.problem(asimov), []
-        for rows in torch.arange(len(asimov.data), device=asimov.data.device).split(problem.chunk):
-            point = asimov.start[rows]
-            expansion = problem.expand(rows, point, None, None)
-            unit = torch.zeros_like(point)
-            unit[:, column] = 1
-            free = ((point > asimov.low[rows]) & (point < asimov.high[rows])) | (unit > 0)
-            profiled = 1 / solve_newton(expansion, unit, free, 0.0, 2)[1][:, 0]
-            alone = expansion.hessian_product(unit)[:, column]
-            parts.append((profiled.fmax(1e-6 * alone).fmin(alone), expansion.gradient[:, column]))
-        curvature, slope = (
-            torch.cat(x)[self.member].clamp(min=0) for x in zip(*parts, strict=True)
-        )
-        square = self.target.square()
-        guess = square / (slope + (slope * slope + curvature * square).sqrt())
-        # A nearly empty bin is only quadratic for a moment: q never outgrows twice the signal.
-        point = asimov.start.clone()
-        point[:, column] = 1
-        events = (self.fitter.model.expected_data(point) - asimov.data).abs().sum(1)[self.member]
-        guess = guess.fmax((square / (2 * events)).where(events > 0, 0.0))
-        guess = guess.where((guess > 0) & (guess < 1e30), 1.0)
-        best = self.hypothesis.asimov.best[self.member]
-        best = best.maximum(self.hypothesis.best[self.member] * self.is_observed)
-        return (guess + best.clamp(min=0)).log()
+class Crossings(ABC):
+    """A batch of searches. It starts over wherever the profile changes under it.
+
+    Args:
+        column: By search, the parameter that it moves; `sign` is its direction.
+        target: By search, the significance to reach.
+        owner: By fit, its search.
+        guide: By search, the fit whose profile decides most.
+
+    Attributes:
+        minimum: By fit, the last one found.
+    """
+
+    fits: Fits
+    origin: Tensor
+    minimum: Minimum
+
+    def __init__(
+        self,
+        profile: Profile,
+        column: Tensor,
+        sign: Tensor,
+        target: Tensor,
+        owner: Tensor,
+        guide: Tensor,
+    ) -> None:
+        self.profile, self.fitter = profile, profile.fitter
+        self.column, self.sign, self.target = column, sign, target
+        self.owner, self.guide = owner, guide
+        self.roots = RootSearch(len(column), column.device)
+        self._surprises = torch.zeros_like(column)
+        self._checked = torch.zeros_like(column, dtype=torch.bool)
+        self._changes, self._stamp = -1, torch.full_like(owner, -1)
+
+    @abstractmethod
+    def plan(self) -> Plan:
+        """Return the starts of all searches, given the free fits as they are now."""
+
+    @abstractmethod
+    def significance(
+        self, searches: Tensor, fits: Fits, minimum: Minimum, rise: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """Return ln z of some searches, and its derivative by ln(distance).
+
+        Args:
+            fits: Those of the searches, in the order of the plan.
+            rise: By fit, the derivative of its minimum by ln(distance).
+        """
+
+    def find(self, wanted: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """Return the value at which each search ended, and how: an `End`.
+
+        Call it again after the global search has been turned on, and it goes on from there.
+        """
+        wanted = torch.ones_like(self._checked) if wanted is None else wanted
+        while True:
+            self._catch_up()
+            if len(active := (wanted & (self.roots.end == End.RUNNING)).nonzero()[:, 0]):
+                self._step(active)
+            elif not (self.fitter.searches and self._check(wanted)):
+                break
+        rows, fits = self._fits_at(((self.roots.end <= End.JUMPED) & wanted).nonzero()[:, 0])
+        self.fitter.note_bounds(fits, self.minimum[rows])
+        value = torch.addcmul(self.origin, self.sign, self.roots.root)
+        return value.where(self.roots.end != End.BOUND, self._bound), self.roots.end
+
+    def _catch_up(self) -> None:
+        """Begin the searches that have not begun, or whose profiles have changed since."""
+        if self._changes == self.profile.changes:
+            return
+        fits, origin, first = self.plan()
+        stamp = self.profile.stamp[fits.row]
+        searches = self.owner[stamp != self._stamp].unique()
+        rows = self._rows_of(searches)
+        below = self.profile.free.point[fits.row]
+        if self._changes < 0:
+            self.fits, self.origin, self._below = fits, origin.clone(), below
+            self.minimum = self.fitter.blank(fits)
+        else:
+            for own, new in zip(self.fits, fits, strict=True):
+                own[rows] = new[rows]
+            self.origin[searches], self._below[rows] = origin[searches], below[rows]
+        self._changes, self._stamp = self.profile.changes, stamp
+        low, high = (end[fits.row[self.guide], self.column] for end in self.profile.fits[3:5])
+        self._bound = low.where(self.sign < 0, high)
+        room = (self.sign * (self._bound - self.origin))[searches].clamp(min=0)
+        self.roots.begin(searches, *self._reach(searches, first[searches], room))
+        self._checked[searches] = False
+
+    def _reach(self, searches: Tensor, first: Tensor, room: Tensor) -> tuple[Tensor, ...]:
+        """Return the arguments of `RootSearch.begin`. Along a curved parameter, ask a slice."""
+        wavy_until, scales = torch.zeros_like(first), self.fitter.curved
+        if not scales:
+            return first, room, wavy_until
+        scale = first.new_tensor([scales.get(x, 0.0) for x in self.column[searches].tolist()])
+        places = ((scale > 0) & (room > 0)).nonzero()[:, 0]
+        own, free = searches[places], self.profile.free[self.fits.row[self.guide[searches[places]]]]
+        distance = (scale[places, None] * first.new_tensor(RUNGS)).minimum(room[places, None])
+        values = torch.addcmul(self.origin[own, None], self.sign[own, None], distance)
+        problem = self.fitter.problem(self.fits)
+        heights = slice_values(problem, self.guide[own], free.point, self.column[own], values)
+        high = 2 * (heights - free.value[:, None]) > (_SAFE_SHARE * self.target[own, None]) ** 2
+        safe = distance.gather(1, (high.int().argmax(1, keepdim=True) - 1).clamp(min=0))[:, 0]
+        first[places] = safe.where(high.any(1), scale[places])
+        last_fall = (distance[:, 1:] * (heights.diff() < 0)).amax(1)
+        wavy_until[places] = (2 * last_fall).maximum(_WAVY * first[places])
+        return first, room, wavy_until
+
+    def _rows_of(self, searches: Tensor) -> Tensor:
+        chosen = torch.zeros_like(self._checked).index_fill_(0, searches, True)
+        return chosen[self.owner].nonzero()[:, 0]
 
     def _fits_at(self, searches: Tensor) -> tuple[Tensor, Fits]:
         """Return the rows that some searches own, and their fits at the current positions."""
-        observed = searches[self.is_observed[searches]]
-        rows = torch.cat([searches, self.count + self.member[observed]])
-        mu = self.position[torch.cat([searches, observed])].exp()
-        return rows, self.fits.rows(rows).fixing(self.column, mu)
+        rows = self._rows_of(searches)
+        owner, fits = self.owner[rows], self.fits.rows(rows)
+        value = torch.addcmul(self.origin, self.sign, self.roots.position.exp())
+        value = value.where(self.sign * (self._bound - value) > 0, self._bound)
+        for bound in (fits.low, fits.high):
+            bound.scatter_(1, self.column[owner, None], value[owner, None])
+        return rows, fits
 
-    def _significance(self, searches: Tensor, minimum: Minimum) -> tuple[Tensor, Tensor]:
-        """Return ln z and its derivative by ln μ."""
-        hypothesis, size = self.hypothesis, len(searches)
-        member, observed = self.member[searches], self.is_observed[searches]
-        mu, best = minimum.point[:, self.column], hypothesis.best[member[observed]]
-        base = torch.cat([hypothesis.asimov.value[member], hypothesis.free.value[member[observed]]])
-        # The formulae are cheap, so their slope comes from a second, nearby value.
-        nudge = 1e-6
-        nearby = minimum.value + nudge * mu * minimum.gradient[:, self.column]
-        q = twice_difference(torch.stack([minimum.value, nearby]), base)
-        q[:, :size] = one_sided(q[:, :size], hypothesis.asimov.best[member], mu[:size], "q")
-        z = q[:, :size].sqrt()
-        if len(best):
-            on_data = one_sided(q[:, size:], best, mu[size:], hypothesis.statistic)
-            log_cls, _ = log_tails(on_data, q[:, :size][:, observed], hypothesis.statistic)
-            far_out = (-2 * log_cls).sqrt()
-            z[:, observed] = far_out.where(log_cls < -600, -ndtri(log_cls.exp() / 2))
-            z[:, observed] = z[:, observed].masked_fill(on_data.isinf(), math.inf)
-        log_z = z.clamp(min=1e-9).log()
-        return log_z[0], (log_z[1] - log_z[0]) / nudge
-
-    def _advance(self, searches: Tensor, rows: Tensor, minimum: Minimum) -> tuple[Tensor, Tensor]:
-        """Move the searches on, and return which have ended and with what limits."""
-        self._mend_free_fit(rows, minimum)
-        self.values[rows] = minimum.value
-        log_z, slope = self._significance(searches, minimum)
-        position, gap = self.position[searches], self.target[searches].log() - log_z
-        # A failed fit counts as too far, so the search backs off, but it cannot end one.
-        short = gap > 0
-        failed = self.failed_high[searches] = self.failed_high[searches].where(short, gap.isnan())
-        low = self.low[searches] = position.where(short, self.low[searches])
-        high = self.high[searches] = self.high[searches].where(short, position)
-        observed = self.is_observed[searches]
-        far = gap < -0.5  # A fit far past the crossing may lie in another basin.
-        usable = (minimum.value.isfinite() & ~torch.cat([far, far[observed]])).unsqueeze(1)
-        self.fits.start[rows] = minimum.point.where(usable, self.below[rows])
-        raised = torch.cat([short, short[observed]]).unsqueeze(1)
-        self.below[rows] = minimum.point.where(raised, self.below[rows])
-
-        # z grows no faster than μ, so going up by the gap cannot pass the crossing.
-        stride = gap.clamp(math.log(2.0), math.log(30.0)).masked_fill(slope < 0.1, math.log(4.0))
-        stride = stride.masked_fill(slope < 0.01, _LEAP)
-        newton = (gap / slope).where(slope > 0, gap.sign() * 3).nan_to_num(-1.0)
-        proposal = position + newton.clamp(min=-5).minimum(stride)
-        close = (newton.abs() < _LAST_STEP) & (slope > 0)
-        inside = close | ((proposal > low) & (proposal < high))
-        narrow = high - low < _NARROW
-        travelled = position - self.first[searches]
-        # Towards a true plateau the rise dies away. A trace of signal that cannot hide revives it.
-        rise = (log_z - self.last_z[searches]) / (position - self.last[searches])
-        self.last[searches] = position
-        fading = (rise < 0.003 * gap) & ((rise <= self.last_rise[searches]) | (rise < 1e-7))
-        self.last_z[searches], self.last_rise[searches] = log_z, rise
-        level = fading | (log_z < -9) | (travelled > 100)
-        endless = short & high.isinf() & (travelled > _FAR) & level
-        ended = close | narrow | endless
-        # The upper end may stem from a fit in a worse basin than the present one: look again.
-        stale = short & ~ended & ~failed & (proposal >= high)
-        self.high[searches] = high.masked_fill(stale, math.inf)
-        proposal = proposal.where(inside, high.where(stale, (low + high) / 2))
-        self.position[searches] = position.where(ended, proposal)
-        found = proposal.exp().masked_fill(endless, math.inf)
-        return ended, found.masked_fill(failed & ~close, math.nan)
-
-    def _mend_free_fit(self, rows: Tensor, minimum: Minimum) -> None:
-        """Refit where a conditional fit on the way has beaten the free one."""
-        free, member = self.hypothesis.free, (rows - self.count).clamp(min=0)
-        lower = (rows >= self.count) & out_of_order(minimum.value, free.value[member])
-        if lower.any():
-            self.hypothesis.refit_free(member[lower], minimum.point[lower])
-            mended = self.is_observed & torch.isin(self.member, member[lower])
-            self.low[mended] = -math.inf
-
-    def _following(self, searches: Tensor) -> Tensor:
-        """Return which expected limits can wait for a lower one that is on the same plateau."""
-        level = (self.last_rise[searches] < 0.1) & self.high[searches].isinf()
-        level &= ~self.is_observed[searches]
-        if not level.any():
-            return level
-        return level & (self.target[searches] > self._lowest_target(searches[level])[searches])
-
-    def _after_waiting(self, searches: Tensor, limits: Tensor) -> Tensor:
-        """End the searches above a limit that does not exist, and return the others."""
-        if not len(searches):
-            return searches
-        endless = (limits.isinf() & ~self.is_observed).nonzero()[:, 0]
-        ended = self.target[searches] > self._lowest_target(endless)[searches]
-        limits[searches[ended]] = math.inf
-        return searches[~ended]
-
-    def _lowest_target(self, searches: Tensor) -> Tensor:
-        """Return for every search the lowest target that its member has among some searches."""
-        lowest = self.target.new_full((self.fitter.model.members,), math.inf)
-        lowest.scatter_reduce_(0, self.member[searches], self.target[searches], "amin")
-        return lowest[self.member]
-
-    def _undercut(self, limits: Tensor) -> Tensor:
-        """Return the ended searches whose Asimov fit is lower in the basin of a sibling's."""
-        rivals = torch.tensor(list(map(bool, self.fitter.rivals)), device=limits.device)
-        searches = (rivals[self.member] & limits.isfinite()).nonzero()[:, 0]
-        if not len(searches):
-            return searches
-        fits = self.fits.rows(searches).fixing(self.column, self.position[searches].exp())
-        minimum = self.fitter.run(fits, search=False)
-        width = self.count // self.fitter.model.members
-        siblings = [self.member[searches] * width + (searches + step) % width for step in (1, -1)]
-        rows = torch.arange(len(searches), device=limits.device).repeat(2)
-        self.fitter.restart(fits, minimum, rows, self.fits.start[torch.cat(siblings)])
-        self.fits.start[searches] = minimum.point
-        undercut = searches[minimum.value < self.values[searches] - 1e-6]
-        self.high[undercut] = math.inf
-        return undercut
-
-    def _too_hasty(self, limits: Tensor) -> Tensor:
-        """Return the searches that gave up short of where a sibling found a limit."""
-        if not limits.isinf().any():
-            return self.member[:0]
-        finite = limits.nan_to_num(0, 0).view(self.fitter.model.members, -1)
-        furthest = finite.amax(1).log()[self.member]
-        again = (limits.isinf() & (furthest > self.first + _FAR / 2)).nonzero()[:, 0]
-        self.first[again] = furthest[again]
-        return again
-
-    def _overturned(self, searches: Tensor) -> Tensor:
-        """Search globally where the searches ended, and return those that must go on."""
-        if not len(searches) or not self.fitter.global_search:
-            return searches[:0]
+    def _step(self, searches: Tensor) -> None:
         rows, fits = self._fits_at(searches)
-        minimum = self.fitter.run(fits, search=False)
-        jumped = (self.high - self.low)[searches] < _NARROW
-        observed = self.is_observed[searches]
-        if len(again := torch.cat([jumped, jumped[observed]]).nonzero()[:, 0]):
-            self.fitter.restart(fits, minimum, again, self.below[rows[again]])
-        self.fitter.search(fits, minimum)
-        self.fits.start[rows] = minimum.point
-        owners = torch.cat([searches, searches[observed]])
-        overturned = owners[minimum.value < self.values[rows] - 1e-6].unique()
-        self.high[overturned] = math.inf
-        return overturned
+        owner, minimum = self.owner[rows], self.profile.nearest(fits)
+        if self.fitter.searches:
+            thorough = (self._surprises[owner] >= _MOST_SURPRISES).nonzero()[:, 0]
+            if len(thorough):
+                minimum[thorough] = self.profile.lowest(fits.rows(thorough), minimum[thorough])
+        self.minimum[rows] = minimum
+        slope = minimum.gradient.gather(1, self.column[owner, None])[:, 0]
+        rise = slope * (self.sign * self.roots.position.exp())[owner]
+        log_z, slope = self.significance(searches, fits, minimum, rise)
+        gap = self.target[searches].log() - log_z
+        self.roots.advance(searches, gap, slope)
+
+        # A fit far past the crossing may lie in another basin, so the next starts from below.
+        gap = torch.zeros_like(self.target).index_copy_(0, searches, gap)[owner, None]
+        below = self._below[rows] = minimum.point.where(gap > 0, self._below[rows])
+        self.fits.start[rows] = minimum.point.where(gap > -0.5, below)
+
+    def _check(self, wanted: Tensor) -> bool:
+        """Search globally where searches have crossed, and return whether there were any."""
+        searches = (wanted & ~self._checked & (self.roots.end <= End.JUMPED)).nonzero()[:, 0]
+        if not len(searches):
+            return False
+        self._checked[searches] = True
+        # The fit past a jump may only have lost its way, so it is repeated from below.
+        jumped = self._rows_of(self.roots.past_jump(searches))
+        self.fits.start[jumped] = self._below[jumped]
+        rows, fits = self._fits_at(searches)
+        minimum = self.minimum[rows]
+        before = minimum.value.clone()
+        if len(again := torch.isin(rows, jumped).nonzero()[:, 0]):
+            minimum[again] = self.profile.nearest(fits.rows(again))
+            before[again] = math.nan
+        minimum = self.minimum[rows] = self.profile.lowest(fits, minimum)
+        self.fits.start[rows] = minimum.point.where(minimum.value.isfinite()[:, None], fits.start)
+        change = minimum.value - before
+        lower, higher = (self.owner[rows[mask]] for mask in (change < -1e-6, change > 1e-6))
+        if len(again):
+            log_z, _ = self.significance(searches, fits, minimum, torch.zeros_like(before))
+            short = (log_z < self.target[searches].log()) & (self.roots.end[searches] == End.JUMPED)
+            lower = torch.cat([lower, searches[short]])
+        self.roots.reopen(lower, downwards=False)
+        self.roots.reopen(higher, downwards=True)
+        surprised = torch.cat([lower, higher]).unique()
+        self._surprises[surprised] += 1
+        self._checked[surprised] = self._surprises[surprised] >= _MOST_SURPRISES
+        return True

@@ -13,10 +13,11 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from histforge.errors import InputError
+from histforge.inference.arguments import check_model
 from histforge.inference.best_fit import BestFit, Bounds
 from histforge.inference.grids import Array
 from histforge.inference.intervals import significance_of
-from histforge.inference.profiles import likelihood_scan
+from histforge.inference.likelihood_scan import likelihood_scan
 from histforge.inference.selection import Names, index_tensor
 from histforge.inference.toys.belt import Belt
 from histforge.inference.toys.ensemble import ToyRunner, check_count
@@ -149,8 +150,10 @@ def feldman_cousins(
         raise InputError.of(f"{toys} toys cannot test at {100 * cl:g}% CL", f"Give {least} or more")
     runner = ToyRunner(seed, global_search, workers, executor, scheduler)
     bounds = dict(bounds or {})
-    if model.poi in model.names and float(model.low[0, model.names.index(model.poi)]) < 0:
-        bounds.setdefault(model.poi, (0.0, None))
+    check_model(model)
+    is_declared = model.poi in model.names and model.poi not in model.bounded_by_user
+    if is_declared and float(model.low[0, model.columns(model.poi or "")]) < 0:
+        bounds.setdefault(model.poi or "", (0.0, None))
     grid: dict[str, Any] = {"values": values, "ranges": ranges, "points": points}
     scan = likelihood_scan(model, parameters, **grid, bounds=bounds, global_search=global_search)
     columns = [model.names.index(name) for name in scan.axes]
@@ -198,7 +201,7 @@ def _construct(belt: Belt, axes: list[Array], refine: bool) -> FeldmanCousins:
         seed=int(belt.runner.seed),
         counts=counts,
         second_minimum=best.fitter.second_minimum(),
-        notes=(*_edge_notes(belt, axes, table[2] > 1 - belt.cl), *counts.notes()),
+        notes=(*best.notes(), *_edge_notes(belt, axes, table[2] > 1 - belt.cl), *counts.notes()),
     )
 
 

@@ -2,23 +2,19 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
-from torch import Tensor
 
 from histforge.errors import quantity
-from histforge.inference.fitter import Fitter
+from histforge.inference.arguments import check_model
+from histforge.inference.best_fit import BestFit
 from histforge.model import Model
 from histforge.model.base import vector_families
 from histforge.result import Result, Table, plain, second_minimum_note
-
-_NO_CURVATURE = 1e-40
 
 
 @dataclass(frozen=True, kw_only=True, repr=False, eq=False)
@@ -26,7 +22,8 @@ class Fit(Result):
     """A maximum-likelihood fit. The components of a vector are called `name[i]`.
 
     Attributes:
-        uncertainties: 0 for a fixed parameter, infinite along a flat direction.
+        uncertainties: 0 for a fixed parameter, infinite for one that the data do not determine,
+            and NaN for one that has none since it is held on a bound.
         covariance: The inverse Hessian over all parameters not fixed, in the order of `names`.
         half_deviance: The NLL less that of the saturated model.
         at_bound: The parameters that ended on a bound.
@@ -106,103 +103,32 @@ def fit(
     init: Mapping[str, Any] | None = None,
     global_search: bool = True,
 ) -> Fit:
-    """Return the global maximum of the likelihood within the parameters' bounds.
+    """Return the maximum of the likelihood, within the parameters' bounds.
 
     Args:
         fixed: Values to hold parameters at, by name, as in `Model.with_parameters`; so too
             `bounds` and `init`.
         global_search: False gives the minimum nearest the start, as other tools do.
     """
-    if fixed or bounds or init:
-        model = model.with_parameters(fixed, bounds, init)
+    check_model(model)
     with model.running():
-        fitter = Fitter(model, global_search)
-        fits = fitter.fits()
-        minimum = fitter.run(fits)
-        fitter.require(fits, minimum, "the fit")
-        fitter.raise_failure()
-        point, free = minimum.point, (fits.low < fits.high)[0]
-        on_bound = free & ((point <= fits.low) | (point >= fits.high))[0]
-        hessian = model.expand(point, fits.data).hessian()[0]
-        covariance = _covariance(model, hessian, free, on_bound)
-        variance = covariance.diagonal()
-
-        def named(mask: Tensor) -> tuple[str, ...]:
-            return tuple(model.names[index] for index in mask.nonzero()[:, 0].tolist())
-
-        notes = [
-            f"{text}: {', '.join(named(mask))}."
-            for text, mask in (
-                ("The data do not determine these parameters", variance.isinf()),
-                (
-                    "The Hessian is not positive definite, so there is no uncertainty for",
-                    ~(variance >= 0),
-                ),
-            )
-            if mask.any()
-        ]
+        own = model.with_parameters(fixed, bounds, init) if fixed or bounds or init else model
+        best = BestFit(own, None, global_search)
+        covariance = best.covariance.matrix
+        variance = best.uncertainties.square()
+        if len(unknown := (~variance.isfinite()).nonzero()[:, 0]):
+            covariance = covariance.index_fill(0, unknown, 0.0).index_fill_(1, unknown, 0.0)
+        notes = best.covariance_notes()
+        covariance.diagonal().copy_(variance)
         return Fit(
             poi=model.poi if model.poi in model.names else None,
-            values=dict(zip(model.names, point[0].tolist(), strict=True)),
-            uncertainties=dict(zip(model.names, variance.sqrt().tolist(), strict=True)),
+            values=dict(zip(model.names, best.point.tolist(), strict=True)),
+            uncertainties=dict(zip(model.names, best.uncertainties.tolist(), strict=True)),
             covariance=covariance.cpu().numpy(),
-            twice_nll=2 * float(model.nll(point, fits.data)[0]),
-            half_deviance=float(minimum.value[0]),
-            fixed=named(~free),
-            at_bound=named(on_bound),
-            second_minimum=fitter.second_minimum(),
-            notes=tuple(notes),
+            twice_nll=2 * float(model.nll(best.free.point, best.fits.data)[0]),
+            half_deviance=float(best.value[0]),
+            fixed=best.named(~best.floating),
+            at_bound=best.named(best.at_bound),
+            second_minimum=best.fitter.second_minimum(),
+            notes=notes,
         )
-
-
-def _covariance(model: Model, hessian: Tensor, free: Tensor, on_bound: Tensor) -> Tensor:
-    """Invert over all free parameters. Past a bound the NLL may curve down and spoil some."""
-    covariance = invert_hessian(hessian, free)
-    spoilt = free & (covariance.diagonal() * hessian.diagonal() < 1e-3)
-    wanted = free & ~on_bound
-    if model.poi in model.names and wanted[column := model.names.index(model.poi)]:
-        wanted = torch.arange(len(free), device=free.device) == column
-    if (spoilt & wanted).any() and on_bound.any():
-        covariance, spoilt = invert_hessian(hessian, free & ~on_bound), on_bound
-    covariance.diagonal().masked_fill_(spoilt, math.nan)
-    return covariance
-
-
-def invert_hessian(hessian: Tensor, free: Tensor) -> Tensor:
-    """Return the covariance: 0 for what is not free, an infinite variance along flat directions."""
-    if (covariance := invert_definite(hessian, free)) is not None:
-        return covariance
-    scale = _unit_scale(hessian, free)
-    values, vectors = torch.linalg.eigh(hessian * scale * scale[:, None] + torch.diag(~free))
-    flat = values.abs() < 1e-11
-    inverse = (vectors * values.reciprocal().masked_fill(flat, 0.0)) @ vectors.T
-    inverse.diagonal().masked_fill_(vectors[:, flat].square().sum(1) > 1e-8, math.inf)
-    return inverse.mul_(scale).mul_(scale[:, None])
-
-
-def invert_definite(hessian: Tensor, free: Tensor) -> Tensor | None:
-    """Return the covariance if the free block is clearly positive definite.
-
-    Rows with nothing right of the diagonal, as most per-bin parameters have, are eliminated first.
-    """
-    scale = _unit_scale(hessian, free)
-    coupled = (hessian != 0).logical_and_(free).triu_(1).any(1)
-    alone = ~free | (~coupled & (hessian.diagonal() > _NO_CURVATURE))
-    rest = (~alone).nonzero()[:, 0]
-    columns = hessian[:, rest] * scale[rest] * scale[:, None]
-    coupling = columns * alone[:, None]
-    factor, failed = torch.linalg.cholesky_ex(columns[rest] - coupling.T @ coupling)
-    if failed or not (factor.diagonal() > 1e-5).all():
-        return None
-    coupling[rest, torch.arange(len(rest), device=rest.device)] = -1
-    root = torch.linalg.solve_triangular(factor, coupling.T, upper=False)
-    root *= scale
-    covariance = root.T @ root
-    covariance.diagonal().add_(alone * scale * scale)
-    return covariance
-
-
-def _unit_scale(hessian: Tensor, free: Tensor) -> Tensor:
-    """Return the factors that make the diagonal ±1 where it is free, and 0 elsewhere."""
-    size = hessian.diagonal().abs()
-    return size.where(size > _NO_CURVATURE, 1.0).rsqrt() * free

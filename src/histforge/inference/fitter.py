@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import math
 from dataclasses import replace
-from typing import NamedTuple
+from functools import cached_property, partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from histforge.errors import FitError
 from histforge.model import Model
+from histforge.result import bound_note
 from histforge.solver import (
     Expansion,
     Minimum,
@@ -21,18 +23,24 @@ from histforge.solver import (
     search_globally,
     try_restarts,
 )
+from histforge.solver.search import SMALL_SURCHARGE
 
 _SHARES_OF_EASY_DATA = (0.7, 0.3, 0.1, 1e-2, 1e-3, 1e-4, 1e-5, 1e-6, 1e-8)
 
 
 class Fits(NamedTuple):
-    """Fits to be done, one per row. A parameter is fixed where its bounds are equal."""
+    """Fits to be done, one per row. A parameter is fixed where its bounds are equal.
+
+    Attributes:
+        row: Each fit's row in its `Profile`.
+    """
 
     members: Tensor
     data: Tensor
     start: Tensor
     low: Tensor
     high: Tensor
+    row: Tensor
 
     def rows(self, index: Tensor | slice) -> Fits:
         """Return some of the fits."""
@@ -66,6 +74,25 @@ class Fitter:
         self.model, self.global_search = model, global_search
         self.failures = [""] * model.members
         self.rivals: list[set[str]] = [set() for _ in range(model.members)]
+        self._bounded: dict[int, set[str]] = {}
+
+    @property
+    def searches(self) -> bool:
+        """Whether fits look for other minima than the nearest."""
+        return self.global_search and not self.model.unimodal
+
+    @cached_property
+    def curved(self) -> dict[int, float]:
+        """The typical size of each curved parameter, by column, with the POI's first."""
+        model = self.model
+        columns = model.curved_parameters().nonzero()[:, 0].tolist()
+        columns.sort(key=lambda column: model.names[column] != model.poi)
+        return {column: abs(float(model.init[0, column])) or 1.0 for column in columns}
+
+    def start_searching(self) -> None:
+        """Turn the global search on, and forget what the nearest minima had to report."""
+        self.global_search = True
+        self.failures, self._bounded = [""] * self.model.members, {}
 
     def fits(
         self, data: Tensor | None = None, start: Tensor | None = None, members: Tensor | None = None
@@ -80,13 +107,19 @@ class Fitter:
             rows = max(len(part) for part in (model.observed, data, start) if part is not None)
             members = torch.arange(rows, device=model.device) % model.members
         init, fixed = model.init[members], model.fixed[members]
+        low, high = model.fit_bounds()
         return Fits(
             members,
             model.observed[members] if data is None else data.expand(len(members), -1),
             init if start is None else start.expand(len(members), -1),
-            torch.where(fixed, init, model.low[members]),
-            torch.where(fixed, init, model.high[members]),
+            torch.where(fixed, init, low[members]),
+            torch.where(fixed, init, high[members]),
+            torch.arange(len(members), device=model.device),
         )
+
+    def blank(self, fits: Fits) -> Minimum:
+        """Return minima to fill in, with room for the multipliers of fits to any data."""
+        return Minimum.unknown(fits.start, self.model.inequalities(0 * fits.data[:1]))
 
     def problem(self, fits: Fits) -> Problem:
         """Return the fits as the solver sees them."""
@@ -98,13 +131,22 @@ class Fitter:
             view = model.select(fits.members[rows]) if model.members > 1 else model
             return view.expand(point, fits.data.index_select(0, rows), penalty, hint)
 
+        def plainly(method: str, rows: Tensor, point: Tensor) -> Tensor:
+            # With no Jacobian, more points fit in the cache than in a fit.
+            parts = zip(rows.split(4 * model.chunk), point.split(4 * model.chunk), strict=True)
+            views = ((model.select(fits.members[x]), at, fits.data[x]) for x, at in parts)
+            return torch.cat([getattr(view, method)(at, data) for view, at, data in views])
+
         return Problem(
             expand=expand,
+            evaluate=partial(plainly, "half_deviance"),
             low=fits.low,
             high=fits.high,
             chunk=model.chunk,
             inequalities=model.inequalities(fits.data),
             kinks=model.kinks,
+            curved=self.curved if self.searches else {},
+            surcharge=partial(plainly, "floor_cost") if model.can_floor else None,
         )
 
     def run(self, fits: Fits, *, search: bool = True) -> Minimum:
@@ -116,14 +158,18 @@ class Fitter:
         return self.search(fits, minimum) if search else minimum
 
     def search(self, fits: Fits, minimum: Minimum) -> Minimum:
-        """Turn local minima into global ones in place, unless the search is off."""
-        if self.global_search and not self.model.unimodal:
-            search_globally(self.problem(fits), minimum)
+        """Turn local minima into the lowest physical ones in place, unless the search is off."""
+        if self.searches:
+            problem = self.problem(fits)
+            self._vet_warm_starts(problem, fits, minimum)
+            search_globally(problem, minimum)
             self.note_rivals(fits, minimum)
         return minimum
 
     def restart(self, fits: Fits, minimum: Minimum, rows: Tensor, starts: Tensor) -> Tensor:
         """Try other starts for some rows, keep what is lower, and return the rows that improved."""
+        if not len(rows):
+            return rows
         improved = try_restarts(self.problem(fits), minimum, Restarts(rows, starts))
         if len(improved):
             minimum[improved] = self.search(fits.rows(improved), minimum[improved])
@@ -148,11 +194,54 @@ class Fitter:
     def raise_failure(self) -> None:
         """Raise the first member's failure, if it has one."""
         if self.failures[0]:
-            raise FitError(self.failures[0][0].upper() + self.failures[0][1:] + ".")
+            raise FitError.of(self.failures[0])
 
     def second_minimum(self, member: int = 0) -> tuple[str, ...]:
         """Return the parameters in which a member's fits found a second minimum."""
         return tuple(sorted(self.rivals[member]))
+
+    def at_bound(self, member: int = 0) -> tuple[str, ...]:
+        """Return the parameters that a member's results have on a bound."""
+        return tuple(sorted(self._bounded.get(member, ())))
+
+    def remarks(self, member: int = 0, *notes: str) -> dict[str, Any]:
+        """Return the fields in which a test's result tells of its fits, with further notes."""
+        names = self.at_bound(member)
+        notes += bound_note(names)
+        return {"second_minimum": self.second_minimum(member), "at_bound": names, "notes": notes}
+
+    def note_bounds(self, fits: Fits, minimum: Minimum) -> None:
+        """Record the parameters that some fits left on a bound. A POI at 0 is nothing to report."""
+        point, model = minimum.point, self.model
+        bounded = ((point <= fits.low) | (point >= fits.high)) & (fits.low < fits.high)
+        if model.poi in model.names:
+            column = model.names.index(model.poi)
+            bounded[:, column] &= point[:, column] != 0
+        if bounded.any():
+            row, columns = (bounded & minimum.value.isfinite().unsqueeze(1)).nonzero().T
+            for member, column in (
+                torch.stack([fits.members[row], columns], 1).unique(dim=0).tolist()
+            ):
+                self._bounded.setdefault(member, set()).add(model.names_of(member)[column])
+
+    def _vet_warm_starts(self, problem: Problem, fits: Fits, minimum: Minimum) -> None:
+        """Only the minimum nearest the model's own start counts whatever the floor would cost it.
+
+        So where another start has led to negative events, go back to that one, and offer this.
+        """
+        if problem.surcharge is None:
+            return
+        init = self.model.init[fits.members]
+        warm = ((fits.start != init) & (fits.low < fits.high)).any(1) & minimum.ceiling.isnan()
+        if not len(rows := (warm & minimum.value.isfinite()).nonzero()[:, 0]):
+            return
+        if not len(rows := rows[problem.surcharge(rows, minimum.point[rows]) >= SMALL_SURCHARGE]):
+            return
+        cold = self.run(fits.rows(rows)._replace(start=init[rows]), search=False)
+        rows, cold = rows[cold.value.isfinite()], cold[cold.value.isfinite()]
+        offered = Restarts(rows, minimum.point[rows])
+        minimum[rows] = cold
+        try_restarts(problem, minimum, offered)
 
     def _rescue(self, fits: Fits, failed: Minimum) -> Minimum:
         """Try harder on fits that found no finite minimum.

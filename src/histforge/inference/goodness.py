@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 
 from histforge.errors import FitError, InputError
+from histforge.inference.arguments import check_model
 from histforge.inference.best_fit import BestFit, Bounds
-from histforge.inference.fit import invert_definite
 from histforge.inference.fitter import Fitter
 from histforge.inference.grids import Array
 from histforge.inference.toys.ensemble import Ensemble, ToyRunner, check_count
@@ -127,6 +127,7 @@ def goodness_of_fit(
         workers: As in `cls`, with `executor` and `scheduler`. The other arguments are those of
             `interval`.
     """
+    check_model(model)
     if toys is not None:
         check_count(toys)
         if not model.asimov_is_best_fit:
@@ -134,7 +135,7 @@ def goodness_of_fit(
             raise InputError.of(cause, "Use the asymptotic p-value, or a model that moves them")
     with model.running():
         best = BestFit(model, bounds, global_search)
-        point, expected = best.minimum.point, best.model.expected_data(best.minimum.point)
+        point, expected = best.free.point, best.model.expected_data(best.free.point)
         if model.asimov_is_best_fit and model.half_deviance(point, expected).abs() > 1e-4:
             remedy = "Give it a half_deviance method that is 0 on its expected data"
             raise InputError.of(f"{type(model).__name__} has no saturated model", remedy)
@@ -173,21 +174,15 @@ def _roles(best: BestFit, expected: Tensor) -> tuple[Tensor, Tensor]:
     is_bin = torch.zeros_like(expected[0], dtype=torch.bool)
     for bins in best.model.bin_labels().values():
         is_bin[bins] = True
-    nudge = 1e-3 * (1 + best.point.abs()) * best.free
-    moved = best.model.expected_data(best.minimum.point + nudge)
+    nudge = 1e-3 * (1 + best.point.abs()) * best.floating
+    moved = best.model.expected_data(best.free.point + nudge)
     return is_bin, (moved == expected)[0] & ~is_bin & best.model.asimov_is_best_fit
 
 
 def _determined(best: BestFit) -> int:
     """Return how many independent directions only the bins determine."""
-    unconstrained = len(set(best.named(best.free)).difference(best.model.priors()))
-    if invert_definite(best.hessian, best.free) is not None:
-        return unconstrained
-    hessian = best.hessian[best.free][:, best.free]
-    size = hessian.diagonal().abs()
-    scale = size.where(size > 1e-40, math.inf).rsqrt()
-    flat = int((torch.linalg.eigvalsh(hessian * scale * scale[:, None]).abs() < 1e-11).sum())
-    return unconstrained - flat
+    unconstrained = len(set(best.named(best.floating)).difference(best.model.priors()))
+    return unconstrained - len(best.covariance.flat)
 
 
 def _caveats(degrees: int, expected: Tensor) -> tuple[str, ...]:

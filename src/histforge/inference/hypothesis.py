@@ -1,141 +1,117 @@
-"""The fits behind a test of the parameter of interest, kept consistent with each other."""
+"""The fits behind a test of the parameter of interest."""
 
 from __future__ import annotations
 
 import math
-from functools import cached_property
-from typing import Any, Literal, get_args
 
 import torch
 from torch import Tensor
 
-from histforge.errors import InputError, suggest
-from histforge.inference.fitter import Fits, Fitter, join, twice_difference
+from histforge.inference.arguments import Statistic
+from histforge.inference.basins import Basins
+from histforge.inference.fitter import Fitter, join, twice_difference
+from histforge.inference.profile import Profile
+from histforge.inference.statistics import check_within_bounds, free_fits, one_sided
 from histforge.model import Model
 from histforge.solver import Minimum, minimise
 
-Statistic = Literal["qtilde", "q", "q0", "t"]
-Expectation = Literal["postfit", "prefit"]
-
-# Two minima are out of order when they differ by more than this, plus rounding.
-_DISORDER = 1e-7
 # A rise in the NLL, of ten standard deviations, past which a fit may have lost its way.
 _FAR_OUT = 50.0
 _APPROACH_STEPS = 6
 _LARGE_FACTOR = 10.0
 # What a fit that failed is taken to have risen by.
 _FAILED_RISE = 1e5
-
-
-def check_choice(value: str, choices: Any, what: str) -> None:
-    """Refuse a value that is not in a Literal type."""
-    if value not in get_args(choices):
-        raise InputError.of(f"{value!r} is not {what}", suggest(str(value), get_args(choices)))
-
-
-def check_strength(mu: float, least: float = 0.0) -> None:
-    """Refuse a value of the POI that cannot be tested."""
-    if not (math.isfinite(mu) and mu >= least):
-        bound = f" of {least:g} or more" if least > -math.inf else ""
-        raise InputError.of(f"the POI cannot be tested at {mu}", f"Give a finite value{bound}")
-
-
-def free_fits(model: Model, fits: Fits, statistic: Statistic) -> Fits:
-    """Return the fits with the POI free over the range that a statistic allows it."""
-    column = model.poi_index
-    if statistic in ("qtilde", "q0"):
-        return fits.within(column, 0.0, math.inf)
-    declared = model.low[fits.members, column]
-    if statistic == "q":  # Its formulae need negative values, so a bound at 0 is only a default.
-        declared = declared.where(declared < 0, -math.inf)
-    return fits.within(column, declared, math.inf)
-
-
-def out_of_order(conditional: Tensor, free: Tensor) -> Tensor:
-    """Return where a conditional minimum lies below the free one."""
-    return conditional < free - _DISORDER - 1e-12 * conditional.abs()
-
-
-def one_sided(q: Tensor, best: Tensor, mu: Tensor | float, statistic: Statistic) -> Tensor:
-    """Return a statistic from the two-sided one (Cowan et al., arXiv:1007.1727, eqs. 8 to 16)."""
-    return q.masked_fill(best > mu, 0.0) if statistic in ("q", "qtilde") else q
-
-
-class Asimov:
-    """Each member's Asimov data at a point, which is then their best fit with no fitting.
-
-    Attributes:
-        value: The minimum of the free fit to these data.
-        best: Its POI.
-    """
-
-    def __init__(self, fitter: Fitter, point: Tensor, statistic: Statistic = "qtilde") -> None:
-        model = fitter.model
-        self.data = model.expected_data(point)
-        self.value = model.asimov_minimum(point, self.data)
-        self.fits = fitter.fits(self.data, point)
-        if not model.asimov_is_best_fit:
-            free = fitter.run(free_fits(model, self.fits, statistic))
-            self.value, point = free.value, free.point
-        self.best = point[:, model.poi_index]
+_MOST_ASIMOV_DATA = 4
+# The blocks of the table of fits, each with a row per member. The first two are the profile's.
+_FREE, _ASIMOV, _BACKGROUND, _TESTED, _EXPECTED = range(5)
 
 
 class Hypothesis:
-    """For every member, the global minima at μ = 0, at a tested μ if given, and with μ free.
+    """For every member, the minima at μ = 0, at a tested μ if one is given, and with μ free.
 
-    Its Asimov data are those of the alternative: the tested signal for "q0", else the background.
+    At first they are those nearest the model's starting values, as other tools find them.
+    `search` turns them into the lowest ones.
 
-    Args:
-        with_asimov: Whether `expected` will be wanted, so that it can share a batch.
+    Attributes:
+        profile: Its rows are each member's data, then each member's Asimov data. Those are the
+            alternative's: the tested signal's for "q0", and otherwise the background's.
+        asimov: The free fit to the Asimov data; `expected` is that of the tested hypothesis.
     """
 
-    def __init__(
-        self,
-        fitter: Fitter,
-        mu: float | None,
-        statistic: Statistic = "qtilde",
-        with_asimov: bool = False,
-    ) -> None:
-        model, mu = fitter.model, None if mu is None else float(mu)
-        self.fitter, self.mu, self.statistic, self.column = fitter, mu, statistic, model.poi_index
-        self._discovery, size = statistic == "q0" and mu is not None, model.members
+    def __init__(self, model: Model, mu: float | None, statistic: Statistic = "qtilde") -> None:
+        self.fitter = fitter = Fitter(model, global_search=False)
+        self.mu, self.statistic = None if mu is None else float(mu), statistic
+        self.column, self._size = model.poi_index, model.members
+        self.discovery = statistic == "q0" and mu is not None
+        check_within_bounds(model, self.mu or 0.0)
+
         cold = fitter.fits()
-        self._background_fits = cold.fixing(self.column, 0.0)
-        distinct, twin = model.background_twins().unique(return_inverse=True)
-        batches = [self._background_fits.rows(distinct)]
-        batches += [cold.fixing(self.column, mu or 0.0)] if self._discovery else []
-        found = fitter.run(join(*batches))
-        self.background, self.tested = found[twin], found[len(distinct) :]
-        # Twins may differ in parameters that are fixed and act on the signal alone.
-        self.background.point.clamp_(self._background_fits.low, self._background_fits.high)
-        fitter.note_rivals(self._background_fits, self.background)
-        self.asimov = Asimov(fitter, self._alternative.point, statistic)
+        free, background = free_fits(model, cold, statistic), cold.fixing(self.column, 0.0)
+        blocks = [free, free._replace(row=free.row + self._size), background]
+        if self.mu is not None:
+            tested = cold.fixing(self.column, self.mu)
+            null = background if self.discovery else tested
+            blocks += [tested, null._replace(row=blocks[_ASIMOV].row)]
+        self._fits = join(*blocks)
+        self._minima = fitter.blank(self._fits)
+        self._members, self._blocks = cold.members, len(blocks)
+        self.free, self.asimov, self.background, self.tested, self.expected = (
+            self._minima[self._block(block)] for block in range(5)
+        )
+        own = slice(2 * self._size)
+        basins = Basins(self._fits.members[own])
+        self.profile = Profile(fitter, self._fits.rows(own), self._minima[own], basins)
 
-        # The free fit starts from the background's minimum, so it cannot end above it.
-        warm = cold._replace(start=self.background.point.clone())
-        self._free_fits = free_fits(model, warm, statistic)
-        self._tested_fits = warm.fixing(self.column, mu or 0.0)
-        batches = [self._free_fits]
-        batches += [self._tested_fits] if mu is not None and not self._discovery else []
-        batches += [self._asimov_fits()] if with_asimov else []
-        found = fitter.run(join(*batches))
-        self.free, self._expected = found[:size], found[-size:] if with_asimov else None
-        self.tested = self.tested if self._discovery else found[size : 2 * size]
+        self._distinct, self._twin = model.background_twins().unique(return_inverse=True)
+        rows = self._rows_in(_FREE, _TESTED)
+        self._fit(torch.cat([rows, self._rows_in(_BACKGROUND, members=self._distinct)]))
+        self._copy_background()
+        rows = rows[~self._minima.value[rows].isfinite()]
+        self._fit(rows, self.background.point[rows % self._size])
+        # The minima of the alternative from which the Asimov data were made.
+        self._source: Tensor | None = None
+        self._renew_asimov_data()
+        self._require_solutions()
 
-        before = self._alternative.value.clone()
-        if mu is not None:
-            self._approach(self._tested_fits, self.tested, self.background.value)
-        self._reconcile()
-        if len(moved := (self._alternative.value < before).nonzero()[:, 0]):
-            self.asimov = Asimov(fitter, self._alternative.point, statistic)
-            if self._expected is not None:
-                self._expected[moved] = fitter.run(self._asimov_fits().rows(moved))
+    def search(self) -> None:
+        """Look for lower minima in every fit. Those of a background are shared by its signals."""
+        self.fitter.start_searching()
+        if not self.fitter.searches:
+            return self._require_solutions()
+        self._search(self._rows_in(_BACKGROUND, members=self._distinct))
+        self._copy_background()
+        members, rows = self._members, self._rows_in(_FREE, _TESTED)
+        if self.discovery:  # Its Asimov data come from the tested fit, which must be settled first.
+            self._search(rows)
+            self._approach(self._rows_in(_TESTED))
+            rows = rows[:0]
+        self._renew_asimov_data()
+        on_asimov = [_EXPECTED] + [_ASIMOV] * (not self.fitter.model.asimov_is_best_fit)
+        conditional = slice(2 * self._size, None)
+        for _ in range(_MOST_ASIMOV_DATA):
+            self._search(torch.cat([rows, self._rows_in(*on_asimov, members=members)]))
+            if not self.discovery:
+                self._approach(self._rows_in(_TESTED, _EXPECTED, members=members))
+            self.profile.reconcile(self._fits.rows(conditional), self._minima[conditional])
+            rows = rows[:0]
+            if not len(members := self._renew_asimov_data()):
+                break
         self._require_solutions()
 
     @property
     def best(self) -> Tensor:
         """The best-fit POI."""
         return self.free.point[:, self.column]
+
+    @property
+    def asimov_best(self) -> Tensor:
+        """The same on the Asimov data."""
+        return self.asimov.point[:, self.column]
+
+    @property
+    def asimov_data(self) -> Tensor:
+        """Shape (member, datum)."""
+        return self._fits.data[self._block(_ASIMOV)]
 
     @property
     def q(self) -> Tensor:
@@ -149,176 +125,119 @@ class Hypothesis:
         q0 = twice_difference(self.background.value, self.free.value)
         return q0.masked_fill(self.best <= 0, 0.0)
 
-    @cached_property
-    def expected(self) -> Minimum:
-        """The fit of the tested hypothesis to the Asimov data."""
-        fits, value = self._asimov_fits(), self.asimov.value
-        minimum = self.fitter.run(fits) if self._expected is None else self._expected
-        if self._discovery:  # The background may be unable to give the signal's data.
-            possible = ~minimum.value.isnan() & value.isfinite()
-        else:
-            self._approach(fits, minimum, value)
-            possible = minimum.value.isfinite()
-        self.fitter.require(fits, minimum, "the fit to Asimov data", possible)
-        return minimum
-
     @property
     def q_asimov(self) -> Tensor:
         """The statistic on the Asimov data."""
         q = twice_difference(self.expected.value, self.asimov.value)
-        return one_sided(q, self.asimov.best, self.mu or 0.0, self.statistic)
+        return one_sided(q, self.asimov_best, self.mu or 0.0, self.statistic)
 
     @property
     def _alternative(self) -> Minimum:
-        return self.tested if self._discovery else self.background
+        return self.tested if self.discovery else self.background
 
-    def refit_free(self, members: Tensor, start: Tensor) -> None:
-        """Repeat some members' free fits from points that are known to be better."""
-        fits = self._free_fits.rows(members)._replace(start=start)
-        self.free[members] = self.fitter.run(fits)
+    def _block(self, block: int) -> slice:
+        return slice(block * self._size, (block + 1) * self._size)
 
-    def _asimov_fits(self) -> Fits:
-        return self.asimov.fits.fixing(self.column, 0.0 if self._discovery else self.mu or 0.0)
+    def _rows_in(self, *blocks: int, members: Tensor | None = None) -> Tensor:
+        members = self._members if members is None else members
+        rows = [members + block * self._size for block in blocks if block < self._blocks]
+        return torch.cat([members[:0], *rows])
 
-    def _approach(self, fits: Fits, minimum: Minimum, background: Tensor) -> None:
+    def _fit(self, rows: Tensor, start: Tensor | None = None) -> None:
+        if len(rows):
+            fits = self._fits.rows(rows)
+            fits = fits if start is None else fits._replace(start=start)
+            self._minima[rows] = self.fitter.run(fits, search=False)
+
+    def _search(self, rows: Tensor) -> None:
+        if not len(rows):
+            return
+        before = self._minima.value[rows]
+        self._minima[rows] = self.fitter.search(self._fits.rows(rows), self._minima[rows])
+        self.profile.changed(rows[(self._minima.value[rows] != before) & (rows < 2 * self._size)])
+
+    def _copy_background(self) -> None:
+        """Give each member the background fit of its first twin."""
+        if len(self._distinct) < self._size:
+            fits = self._fits.rows(self._block(_BACKGROUND))
+            self.background[:] = self.background[self._distinct[self._twin]]
+            # Twins may differ in parameters that are fixed and act on the signal alone.
+            for points in (self.background.point, self.background.other):
+                points.clamp_(fits.low, fits.high)
+            self.fitter.note_rivals(fits, self.background)
+
+    def _renew_asimov_data(self) -> Tensor:
+        """Make and fit Asimov data for the members whose alternative is new, and return those."""
+        members, value = self._members, self._alternative.value
+        if self._source is not None:
+            members = members[(value != self._source) & ~value.isnan()]
+        self._source = value.clone()
+        if not len(members):
+            return members
+        model, point = self.fitter.model.select(members), self._alternative.point[members]
+        data, free = model.expected_data(point), self._rows_in(_ASIMOV, members=members)
+        self._fits.data[free], self._fits.start[free] = data, point
+        if model.asimov_is_best_fit:
+            self._minima.point[free] = point
+            self._minima.value[free] = model.asimov_minimum(point, data)
+        else:
+            self._fit(free)
+        self.profile.changed(free)
+        if len(rows := self._rows_in(_EXPECTED, members=members)):
+            self._fits.data[rows] = data
+            self._fit(rows)
+            lost = ~self._minima.value[rows].isfinite()
+            self._fit(rows[lost], point[lost])
+        return members
+
+    def _approach(self, rows: Tensor) -> None:
         """Where the tested μ looks far out of reach, also come at it in steps from below.
 
         A nuisance parameter that hides the signal sits in a valley too narrow to find from afar.
         """
         fitter = self.fitter
-        rise = minimum.value.nan_to_num(_FAILED_RISE, math.inf) - background
-        if not fitter.global_search or fitter.model.unimodal or not (rise > _FAR_OUT).any():
+        origins = torch.where(rows < _EXPECTED * self._size, _BACKGROUND, _ASIMOV) * self._size
+        origins += rows % self._size
+        rise = self._minima.value[rows].nan_to_num(_FAILED_RISE, math.inf)
+        rise -= self._minima.value[origins]
+        if not (far := (rise > _FAR_OUT) & rise.isfinite()).any():
             return
-        rows = ((rise > _FAR_OUT) & rise.isfinite()).nonzero()[:, 0]
-        path = fits.rows(rows)
-        previous = path.start
+        rows, rise, previous = rows[far], rise[far], self._minima.point[origins[far]]
+        path = self._fits.rows(rows)._replace(start=previous)
         for step in range(_APPROACH_STEPS, -1, -1):
-            mu = (self.mu or 0.0) * rise[rows] ** (-step / _APPROACH_STEPS)
-            path = path.fixing(self.column, mu)
+            path = path.fixing(self.column, (self.mu or 0.0) * rise ** (-step / _APPROACH_STEPS))
             if step == _APPROACH_STEPS - 2:  # Here the valley is lower, and still wide.
                 found = fitter.run(path)
             else:
                 found = minimise(fitter.problem(path), path.start, tolerance=1e-2)
             # A factor that has grown with μ, to cancel the signal, must go on growing.
-            ratio = rise[rows].unsqueeze(1) ** (min(step, 1) / _APPROACH_STEPS)
+            ratio = rise.unsqueeze(1) ** (min(step, 1) / _APPROACH_STEPS)
             grown = found.point.abs() > (previous.abs() * ratio.sqrt()).clamp(min=_LARGE_FACTOR)
             previous = found.point
             path = path._replace(start=(previous * ratio).where(grown, previous))
-        fitter.restart(fits, minimum, rows, path.start)
-
-    def _reconcile(self) -> None:
-        """Where one fit has found a basin, let the others try it."""
-        fitter, background, free = self.fitter, self.background, self.free
-        conditional = [(self._background_fits, background)]
-        if self.mu is not None:
-            conditional.append((self._tested_fits, self.tested))
-        doubtful = free.rival >= 0
-        for _, minimum in conditional:
-            doubtful = doubtful | (minimum.rival >= 0) | out_of_order(minimum.value, free.value)
-        rows = doubtful.nonzero()[:, 0]
-        for _ in range(4):
-            if not len(rows):
-                break
-            improved = [rows[:0]]
-            if self.mu is not None:
-                improved.append(
-                    fitter.restart(self._free_fits, free, rows, self.tested.point[rows])
-                )
-            for fits, minimum in conditional:
-                improved.append(fitter.restart(fits, minimum, rows, free.point[rows]))
-                # A conditional minimum is itself a point of the free fit.
-                lower = out_of_order(minimum.value, free.value).nonzero()[:, 0]
-                if len(lower):
-                    self.refit_free(lower, minimum.point[lower])
-                    improved.append(lower)
-            rows = torch.cat(improved).unique()
-        for _, minimum in conditional:
-            # Only a tested value outside the free range may be better than the free fit.
-            value = minimum.point[:, self.column]
-            inside = value >= self._free_fits.low[:, self.column]
-            free.value.masked_fill_(out_of_order(minimum.value, free.value) & inside, math.nan)
+        fitter.restart(self._fits, self._minima, rows, path.start)
 
     def _require_solutions(self) -> None:
-        fitter, background, mu = self.fitter, self.background, self.mu
+        fitter, mu, background = self.fitter, self.mu, self.background
+        fitter.note_bounds(self._fits, self._minima)
+        if self._minima.value.isfinite().all() and not self.discovery:
+            return
+
+        def require(block: int, what: str, good: Tensor | None = None) -> None:
+            own = self._block(block)
+            fitter.require(self._fits.rows(own), self._minima[own], what, good)
+
         # Events that only the signal can explain rule out μ = 0, and are no failure.
-        possible = background.value.isfinite()
-        if not self._discovery:
-            possible = self.asimov.value.isfinite()
-        elif not possible.all():
-            possible = Asimov(fitter, background.point).value.isfinite()
+        possible = background.value.isfinite() if self.discovery else self.asimov.value.isfinite()
+        if self.discovery and not possible.all():
+            data = fitter.model.expected_data(background.point)
+            possible = fitter.model.asimov_minimum(background.point, data).isfinite()
         where = f"the fit at {fitter.model.poi} ="
-        possible &= ~background.value.isnan()
-        fitter.require(self._background_fits, background, f"{where} 0", possible)
-        fitter.require(self._free_fits, self.free, "the free fit")
+        require(_BACKGROUND, f"{where} 0", possible & ~background.value.isnan())
+        require(_FREE, "the free fit")
         if mu is not None:
-            possible = self.tested.value.isfinite() | (mu == 0)
-            fitter.require(self._tested_fits, self.tested, f"{where} {mu:g}", possible)
-
-
-def statistic(
-    model: Model, mu: float = 1.0, kind: Statistic = "qtilde", *, global_search: bool = True
-) -> float:
-    """Return a profile likelihood ratio statistic on the model's data.
-
-    Args:
-        mu: The tested value of the POI; "q0" always tests 0.
-        kind: "qtilde", "q", "q0" or the two-sided "t" of Cowan et al., arXiv:1007.1727.
-    """
-    check_choice(kind, Statistic, "a test statistic")
-    check_strength(mu, 0.0 if kind == "qtilde" else -math.inf)
-    if kind == "t":
-        check_strength(mu, float(model.low[0, model.poi_index]))
-    mu = 0.0 if kind == "q0" else mu
-    with model.running():
-        fitter = Fitter(model, global_search)
-        q = profile_statistic(fitter, fitter.fits(), mu, kind)
-        fitter.raise_failure()
-        return float(q[0])
-
-
-def profile_statistic(fitter: Fitter, fits: Fits, mu: float, kind: Statistic) -> Tensor:
-    """Return a statistic for each row of data, from a conditional fit and a free one."""
-    column = fitter.model.poi_index
-    tested_fits = fits.fixing(column, mu)
-    tested = fitter.run(tested_fits)
-    unbound = free_fits(fitter.model, fits._replace(start=tested.point), kind)
-    free = fitter.run(unbound)
-    if len(rows := (free.rival >= 0).nonzero()[:, 0]):
-        fitter.restart(tested_fits, tested, rows, free.point[rows])
-        if len(rows := out_of_order(tested.value, free.value).nonzero()[:, 0]):
-            free[rows] = fitter.run(unbound.rows(rows)._replace(start=tested.point[rows]))
-    fitter.require(tested_fits, tested, "the conditional fit", ~tested.value.isnan())
-    fitter.require(unbound, free, "the free fit")
-    return one_sided(twice_difference(tested.value, free.value), free.point[:, column], mu, kind)
-
-
-def asimov_data(
-    model: Model, mu: float = 0.0, *, expected: Expectation = "postfit", global_search: bool = True
-) -> Tensor:
-    """Return the expected counts and auxiliary data at a value of the POI, for `model.with_data`.
-
-    Args:
-        expected: With the nuisance parameters fitted to the data, or at their starting values.
-    """
-    check_choice(expected, Expectation, "a kind of expectation")
-    check_strength(mu, -math.inf)
-    with model.running():
-        fitter = Fitter(model, global_search)
-        fits = fitter.fits()
-        if mu != 0 or model.poi in model.names:
-            fits = fits.fixing(model.poi_index if mu else model.names.index(model.poi), mu)
-        if expected == "prefit":
-            fits = fits._replace(start=fits.start.clamp(fits.low, fits.high))
-            point = fits.start
-        else:
-            minimum = fitter.run(fits)
-            fitter.require(fits, minimum, "the fit for Asimov data", ~minimum.value.isnan())
-            fitter.raise_failure()
-            point = minimum.point
-        data = model.expected_data(point)
-    return data.squeeze(0).clone()
-
-
-def blinded(model: Model, mu: float = 0.0) -> Model:
-    """Return the model with its pre-fit Asimov data in place of the observed data."""
-    return model.with_data(asimov_data(model, mu, expected="prefit"))
+            require(_TESTED, f"{where} {mu:g}", self.tested.value.isfinite() | (mu == 0))
+            # In a discovery, the background may be unable to give the signal's data.
+            value = self.expected.value
+            possible = ~value.isnan() if self.discovery else value.isfinite()
+            require(_EXPECTED, "the fit to Asimov data", possible & self.asimov.value.isfinite())

@@ -13,16 +13,17 @@ import torch
 from torch import Tensor
 
 from histforge.errors import InputError
+from histforge.inference.arguments import Expectation, check_choice, check_model, check_strength
 from histforge.inference.best_fit import Bounds
 from histforge.inference.fitter import Fitter
 from histforge.inference.grids import Array, checked_axis
-from histforge.inference.hypothesis import Expectation, check_choice, check_strength, free_fits
 from histforge.inference.intervals import ONE_SIGMA, significance_of
+from histforge.inference.statistics import free_fits
 from histforge.inference.toys.ensemble import Ensemble, ToyRunner, check_count
 from histforge.inference.toys.ratios import BEST, VALUE, ProfileRatio
 from histforge.inference.toys.tails import ToyCounts
 from histforge.model import Model
-from histforge.result import Result, Table, plain, second_minimum_note
+from histforge.result import Result, Table, bound_note, plain, second_minimum_note
 
 
 class Injected(NamedTuple):
@@ -130,17 +131,19 @@ def injection_test(
         raise InputError.of("one toy has no spread", "Give 2 or more")
     runner = ToyRunner(seed, global_search, workers, executor, scheduler)
     truth = model if truth is None else truth
+    check_model(model)
+    check_model(truth)
     _check_layout(model, truth)
-    column, bounded = model.poi_index, model.poi in (bounds or {})
+    column = model.poi_index
     fitted = model.with_parameters({model.names[column]: None}, bounds)
     with model.running():
-        fits = Fitter(fitted).fits()
-        fits = fits if bounded else free_fits(fitted, fits, "q")
+        fits = free_fits(fitted, Fitter(fitted).fits(), "q")
         for each in strengths:
             check_strength(each, float(fits.low[0, column]))
             if each > fits.high[0, column]:
                 raise InputError.of(f"{each:g} is above the POI's bound", "Inject less")
-        starts, rivals = _points(fitted, strengths, expected, global_search)
+        starts, fitter = _points(fitted, strengths, expected, global_search)
+        rivals = fitter.second_minimum()
         points = starts if truth is model else _points(truth, strengths, expected, global_search)[0]
         ensembles = [
             Ensemble(
@@ -173,7 +176,8 @@ def injection_test(
         seed=int(seed),
         counts=counts,
         second_minimum=rivals,
-        notes=counts.notes("They count as not covering, and are left out of the rest"),
+        notes=bound_note(fitter.at_bound())
+        + counts.notes("They count as not covering, and are left out of the rest"),
     )
 
 
@@ -190,22 +194,23 @@ def _check_layout(model: Model, truth: Model) -> None:
 
 def _points(
     model: Model, strengths: list[float], expected: Expectation, global_search: bool
-) -> tuple[Tensor, tuple[str, ...]]:
-    """Return the parameters at each strength, and those in which there is a second minimum."""
+) -> tuple[Tensor, Fitter]:
+    """Return the parameters at each strength, and the fitter that knows how they were found."""
     fitter = Fitter(model, global_search)
     fits = fitter.fits(start=model.init.expand(len(strengths), -1))
     fits = fits.fixing(model.poi_index, model.tensor(strengths))
-    points = fits.start.clamp(fits.low, fits.high)
+    points = torch.cat([model.prefit_point(mu) for mu in strengths])
     if expected == "postfit":
         minimum = fitter.run(fits)
         fitter.require(fits, minimum, "the fit at an injected signal", ~minimum.value.isnan())
         fitter.raise_failure()
+        fitter.note_bounds(fits, minimum)
         points = minimum.point
     possible = model.half_deviance(points, model.expected_data(points)).isfinite()
     for mu, fine in zip(strengths, possible.tolist(), strict=True):
         if not fine:
             raise InputError.of(f"a signal of {mu:g} makes a yield negative", "Inject another")
-    return points, fitter.second_minimum()
+    return points, fitter
 
 
 def _summary(mu: float, best: Array, pulls: Array, z: float) -> Injected:

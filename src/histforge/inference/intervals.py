@@ -8,9 +8,9 @@ from statistics import NormalDist
 from typing import Any, NamedTuple
 
 from histforge.errors import InputError
+from histforge.inference.arguments import checked_quantiles
 from histforge.inference.best_fit import BestFit, Bounds
 from histforge.inference.interval_ends import Ends, interval_ends
-from histforge.inference.limits import checked_quantiles
 from histforge.inference.selection import Names, index_tensor, select
 from histforge.model import Model
 from histforge.result import Result, Table, plain, second_minimum_note
@@ -115,8 +115,8 @@ def interval(
     Args:
         parameters: Names, groups or patterns such as "mu_*"; by default the POI.
         cl: The confidence level; by default that of 1σ.
-        bounds: Physical bounds by name, None for no bound. The POI's declared upper bound is only
-            a search range, so it holds only if it is given here.
+        bounds: By name, as in `Model.with_parameters`. A file's upper bound on the POI is only a
+            search range.
         global_search: False keeps the minimum nearest each start, as other tools do.
     """
     z, columns = significance_of(cl), select(model, parameters)
@@ -126,7 +126,7 @@ def interval(
         raise InputError.of("there is no free parameter to measure", "Name one")
     with model.running():
         best, index = BestFit(model, bounds, global_search, columns), index_tensor(model, columns)
-        ends = best.settled(lambda: interval_ends(best, index, z))
+        ends = interval_ends(best, index, z)
         names = [model.names[column] for column in columns]
         estimates = dict(zip(names, estimates_from(best.point[index].tolist(), ends), strict=True))
         notes = [

@@ -1,137 +1,141 @@
-"""Asymptotic upper limits: the observed one and the whole band in one batched root search."""
+"""Upper limits: the observed one and the whole band of every member in one root search."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
 from statistics import NormalDist
-from typing import Any
 
-from histforge.errors import InputError
-from histforge.inference.asymptotics import SIGMAS, UpperStatistic
-from histforge.inference.crossings import Crossings
-from histforge.inference.fitter import Fitter
-from histforge.inference.hypothesis import (
-    Expectation,
-    Hypothesis,
-    blinded,
-    check_choice,
-)
-from histforge.model import Model
-from histforge.result import SIGMA_LABELS, Result, Table, plain, second_minimum_note
+import torch
+from torch import Tensor
+from torch.special import ndtri
 
-SIGMA_QUANTILES = tuple(map(NormalDist().cdf, SIGMAS))
+from histforge.inference.asymptotics import log_tails
+from histforge.inference.crossings import Crossings, Plan
+from histforge.inference.fitter import Fits
+from histforge.inference.hypothesis import Hypothesis
+from histforge.inference.results import UpperLimit
+from histforge.inference.statistics import one_sided
+from histforge.solver import Minimum, solve_newton
+from histforge.solver.roots import End
+
 NO_LIMIT = (
     "An infinite limit does not exist: nuisance parameters can hide the signal at any strength, "
     "so CLs levels out above the threshold."
 )
+PAST_BOUND = (
+    "An infinite limit does not exist: CLs is still above the threshold at the POI's bound."
+)
+# The formulae are cheap, so their slope comes from a second value, this far off in ln μ.
+_NUDGE = 1e-6
 
 
-@dataclass(frozen=True, kw_only=True, repr=False)
-class UpperLimit(Result):
-    """CLs upper limits on the POI. One that does not exist is infinite, and a note says why.
+class LimitSearch(Crossings):
+    """The searches of every member: the observed limit, then one per quantile.
 
-    Attributes:
-        expected: At the `quantiles` of the background; by default −2, −1, 0, +1 and +2σ.
-        second_minimum: The parameters in which a fit found more than one minimum.
+    Every search has a fit to Asimov data. The observed ones also have a fit to the data.
     """
 
-    poi: str
-    cl: float
-    observed: float
-    expected: tuple[float, ...]
-    quantiles: tuple[float, ...] = SIGMA_QUANTILES
-    second_minimum: tuple[str, ...] = ()
-    notes: tuple[str, ...] = ()
-
-    def to_dict(self) -> dict[str, Any]:
-        return plain(
-            {
-                "poi": self.poi,
-                "cl": self.cl,
-                "limit_obs": self.observed,
-                "limit_exp": self.expected,
-                "quantiles": self.quantiles,
-                "second_minimum": self.second_minimum,
-                "notes": self.notes,
-            }
+    def __init__(self, hypothesis: Hypothesis, cl: float, quantiles: Sequence[float]) -> None:
+        self.hypothesis, self.cl, self.quantiles = hypothesis, cl, tuple(quantiles)
+        model, normal = hypothesis.fitter.model, NormalDist()
+        # These solve Φ(z_p − z) = (1 − cl) p. The observed CLs is put on the median's scale.
+        targets = [normal.inv_cdf(p) - normal.inv_cdf((1 - cl) * p) for p in (0.5, *quantiles)]
+        order = torch.arange(model.members * len(targets), device=model.device)
+        self.member, self.is_observed = order // len(targets), order % len(targets) == 0
+        target = model.tensor(targets).repeat(model.members)
+        super().__init__(
+            hypothesis.profile,
+            column=torch.full_like(order, hypothesis.column),
+            sign=torch.ones_like(target),
+            target=target,
+            owner=torch.cat([order, order[self.is_observed]]),
+            guide=order.where(~self.is_observed, len(order) + self.member),
         )
 
-    def table(self) -> Table:
-        labels: Sequence[str] = [f"{100 * quantile:g}%" for quantile in self.quantiles]
-        labels = SIGMA_LABELS if self.quantiles == SIGMA_QUANTILES else labels
-        rows = [("observed", self.observed)]
-        rows += zip((f"expected {label}" for label in labels), self.expected, strict=True)
-        notes = second_minimum_note(self.second_minimum) + self.notes
-        return Table(f"Upper limits at {100 * self.cl:g}% CL", ("", self.poi), rows, notes)
+    def results(self) -> list[UpperLimit]:
+        """Return each member's limits. Those of members with a failure mean nothing."""
+        fitter, members = self.fitter, self.fitter.model.members
+        healthy = self.member.new_tensor([not failure for failure in fitter.failures]).bool()
+        value, end = self.find(healthy[self.member])
+        for member in self.member[(end == End.FAILED) | (value <= 0)].tolist():
+            fitter.failures[member] = fitter.failures[member] or (
+                "the search for the limit did not converge. Look for bins whose yield turns "
+                "negative as the signal grows"
+            )
+        limits = value.masked_fill(end == End.BOUND, math.inf).view(members, -1).tolist()
+        reasons = {End.LEVEL: NO_LIMIT, End.BOUND: PAST_BOUND}
+        return [
+            UpperLimit(
+                cl=self.cl,
+                observed=row[0],
+                expected=tuple(row[1:]),
+                quantiles=self.quantiles,
+                poi=fitter.model.poi or "",
+                **fitter.remarks(member, *(text for why, text in reasons.items() if why in ends)),
+            )
+            for member, (row, ends) in enumerate(
+                zip(limits, end.view(members, -1).tolist(), strict=True)
+            )
+        ]
 
-    def __repr__(self) -> str:
-        text = f"{self.poi} < {self.observed:.4g} at {100 * self.cl:g}% CL"
-        if 0.5 in self.quantiles:
-            text += f", median expected {self.expected[self.quantiles.index(0.5)]:.4g}"
-        return f"<UpperLimit {text}>"
+    def plan(self) -> Plan:
+        hypothesis, profile = self.hypothesis, self.profile
+        rows = torch.cat([self.member + len(hypothesis.best), self.member[self.is_observed]])
+        fits = profile.fits.rows(rows)._replace(start=profile.free.point[rows])
+        best = hypothesis.asimov_best[self.member]
+        best = best.maximum(hypothesis.best[self.member] * self.is_observed).clamp(min=0)
+        # Along a curved POI the search walks in small steps, and CLs ≥ 1/2 up to the best fit.
+        walks = hypothesis.column in self.fitter.curved and self.cl > 0.5
+        origin = best * walks
+        return Plan(fits, origin, self._parabolic_distance() + best - origin)
 
+    def significance(
+        self, searches: Tensor, fits: Fits, minimum: Minimum, rise: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        statistic, size = self.hypothesis.statistic, len(searches)
+        column, free = self.hypothesis.column, self.profile.free
+        values = torch.stack([minimum.value, torch.add(minimum.value, rise, alpha=_NUDGE)])
+        q = (2 * (values - free.value[fits.row])).clamp(min=0)
+        q = one_sided(q, free.point[fits.row, column], minimum.point[:, column], statistic)
+        z, observed = q[:, :size].sqrt(), self.is_observed[searches]
+        if len(rise) > size:
+            log_cls, _ = log_tails(q[:, size:], q[:, :size][:, observed], statistic)
+            z[:, observed] = _on_median_scale(log_cls).masked_fill(q[:, size:].isinf(), math.inf)
+        log_z = z.clamp(min=1e-9).log()
+        return log_z[0], (log_z[1] - log_z[0]) / _NUDGE
 
-def checked_quantiles(cl: float, quantiles: Sequence[float] | None) -> tuple[float, ...]:
-    """Refuse a confidence level or a quantile that is no probability, and fill in the default."""
-    quantiles = SIGMA_QUANTILES if quantiles is None else tuple(map(float, quantiles))
-    for value, noun in ((cl, "confidence level"), *((each, "quantile") for each in quantiles)):
-        if not 0 < value < 1:
-            raise InputError.of(f"{value} is not a {noun}", "Give a fraction between 0 and 1")
-    return quantiles
-
-
-def limit_results(
-    hypothesis: Hypothesis, cl: float = 0.95, quantiles: Sequence[float] | None = None
-) -> list[UpperLimit]:
-    """Return each member's limits. Those of members with a failure mean nothing."""
-    quantiles = checked_quantiles(cl, quantiles)
-    fitter, model = hypothesis.fitter, hypothesis.fitter.model
-    limits = Crossings(hypothesis, 1 - cl, quantiles).find()
-    finite = limits.nan_to_num(0, 0).amax(1)
-    strength = limits[:, 0].where(limits[:, 0].isfinite(), finite)
-    notes = model.notes(hypothesis.background.point, model.observed, strength)
-    return [
-        UpperLimit(
-            poi=model.poi or "",
-            cl=cl,
-            observed=row[0],
-            expected=tuple(row[1:]),
-            quantiles=quantiles,
-            second_minimum=fitter.second_minimum(member),
-            notes=(NO_LIMIT,) * (math.inf in row) + notes[member],
+    def _parabolic_distance(self) -> Tensor:
+        """Return the μ at which the expansion around the Asimov fit reaches each target."""
+        hypothesis, column, members = (
+            self.hypothesis,
+            self.hypothesis.column,
+            len(self.profile.stamp),
         )
-        for member, row in enumerate(limits.tolist())
-    ]
+        asimov, points = self.profile.fits.rows(slice(members // 2, None)), hypothesis.asimov.point
+        problem, parts = self.fitter.problem(asimov), []
+        for rows in asimov.members.split(problem.chunk):
+            point = points[rows]
+            expansion = problem.expand(rows, point, None, None)
+            unit = torch.zeros_like(point)
+            unit[:, column] = 1
+            free = ((point > asimov.low[rows]) & (point < asimov.high[rows])) | (unit > 0)
+            profiled = 1 / solve_newton(expansion, unit, free, 0.0, 2)[1][:, 0]
+            alone = expansion.hessian_product(unit)[:, column]
+            parts.append((profiled.fmax(1e-6 * alone).fmin(alone), expansion.gradient[:, column]))
+        curvature, slope = (
+            torch.cat(x)[self.member].clamp(min=0) for x in zip(*parts, strict=True)
+        )
+        square = self.target.square()
+        guess = square / (slope + (slope * slope + curvature * square).sqrt())
+        # A nearly empty bin is only quadratic for a moment: q never outgrows twice the signal.
+        point = points.clone()
+        point[:, column] = 1
+        events = (self.fitter.model.expected_data(point) - asimov.data).abs().sum(1)[self.member]
+        guess = guess.fmax((square / (2 * events)).where(events > 0, 0.0))
+        return guess.where((guess > 0) & (guess < 1e30), 1.0)
 
 
-def asymptotic_limit(
-    model: Model,
-    cl: float = 0.95,
-    *,
-    quantiles: Sequence[float] | None = None,
-    statistic: UpperStatistic = "qtilde",
-    expected: Expectation = "postfit",
-    global_search: bool = True,
-) -> UpperLimit:
-    """Return the first values of the POI, going up, at which CLs falls to 1 − cl."""
-    check_choice(statistic, UpperStatistic, "a statistic for upper limits")
-    check_choice(expected, Expectation, "a kind of expectation")
-    quantiles = checked_quantiles(cl, quantiles)
-
-    def limits(model: Model, quantiles: Sequence[float]) -> UpperLimit:
-        with model.running():
-            fitter = Fitter(model, global_search)
-            hypothesis = Hypothesis(fitter, None, statistic)
-            fitter.raise_failure()
-            (result,) = limit_results(hypothesis, cl, quantiles)
-            fitter.raise_failure()
-            return result
-
-    if expected == "postfit":
-        return limits(model, quantiles)
-    result = limits(model, ())
-    band = limits(blinded(model), quantiles)
-    notes = tuple(dict.fromkeys(result.notes + band.notes))
-    return replace(result, expected=band.expected, quantiles=quantiles, notes=notes)
+def _on_median_scale(log_cls: Tensor) -> Tensor:
+    """Return the √q on Asimov data at which the median expected CLs would be this one."""
+    return (-2 * log_cls).sqrt().where(log_cls < -600, -ndtri(log_cls.exp() / 2))

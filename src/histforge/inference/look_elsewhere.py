@@ -11,15 +11,15 @@ from typing import Any, Literal
 import numpy as np
 
 from histforge.errors import FitError, InputError, quantity
+from histforge.inference.arguments import check_choice
 from histforge.inference.grids import Array
-from histforge.inference.hypothesis import check_choice
 from histforge.inference.toys.ensemble import Ensemble, ToyRunner, check_count
 from histforge.inference.toys.experiment import RESOLUTION, Experiment
 from histforge.inference.toys.family import Family
 from histforge.inference.toys.ratios import VALUE
-from histforge.inference.toys.tails import Distribution, Probability, bound_note, significance
+from histforge.inference.toys.tails import Distribution, Probability, significance, tail_note
 from histforge.model import Model
-from histforge.result import Result, Table, plain, second_minimum_note
+from histforge.result import Result, Table, bound_note, plain, second_minimum_note
 
 Method = Literal["toys", "upcrossings"]
 _DEFAULT_TOYS = {"toys": 1000, "upcrossings": 200}
@@ -145,6 +145,8 @@ def look_elsewhere(
     if method == "upcrossings" and q0[name] > level:
         found, mean = _from_upcrossings(rows[..., VALUE], q0[name], level)
     notes += [_FEW_EVENTS] * bool(caveats)
+    bounded = {name for each in experiments.values() for name in each.fitter.at_bound()}
+    notes += bound_note(sorted(bounded))
     rivals = {rival for each in experiments.values() for rival in each.fitter.second_minimum()}
     return LookElsewhere(
         name=name,
@@ -158,7 +160,7 @@ def look_elsewhere(
         maxima=maxima,
         seed=int(seed),
         second_minimum=tuple(sorted(rivals)),
-        notes=(*notes, *bound_note([found], toys), *maxima.counts.notes()),
+        notes=(*notes, *tail_note([found], toys), *maxima.counts.notes()),
     )
 
 

@@ -85,7 +85,7 @@ def pulls_at(best: BestFit) -> dict[str, Pull]:
     """Return the pulls of the free parameters."""
     priors, names = best.model.priors(), best.model.names
     rows = zip(names, best.point.tolist(), best.uncertainties.tolist(), strict=True)
-    free = set(best.named(best.free))
+    free = set(best.named(best.floating))
     return {name: Pull(*fitted, *priors.get(name, ())) for name, *fitted in rows if name in free}
 
 

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from histforge.errors import quantity
+from histforge.inference.arguments import check_choice
 from histforge.inference.best_fit import BestFit, Bounds
-from histforge.inference.hypothesis import check_choice
 from histforge.inference.interval_ends import interval_ends
 from histforge.inference.pulls import Pull, pulls_at
 from histforge.inference.refits import refit
@@ -124,7 +124,7 @@ def ranking(
         chosen = mask_of(model, parameters)
         chosen[target] = False
         best = BestFit(model, bounds, global_search, [target])
-        columns = (chosen & best.free).nonzero()[:, 0]
+        columns = (chosen & best.floating).nonzero()[:, 0]
 
         def move() -> tuple[Tensor, Tensor]:
             held = _held_values(best, columns, method, prefit)
@@ -167,7 +167,9 @@ def _held_values(best: BestFit, columns: Tensor, method: str, prefit: bool) -> T
 
 def _shifts(best: BestFit, target: int, columns: Tensor, held: Tensor, method: str) -> Tensor:
     if method == "covariance":
-        response = best.covariance[target, columns] / best.covariance[columns, columns]
+        matrix, undetermined = best.covariance.matrix, best.covariance.undetermined[target]
+        response = matrix[target, columns] / matrix[columns, columns]
+        response = response.masked_fill(undetermined, math.nan)
         return response.unsqueeze(1) * (held - best.point[columns].unsqueeze(1))
     shifts, wanted = torch.full_like(held, math.nan), held.isfinite()
     if not wanted.any():
@@ -177,8 +179,8 @@ def _shifts(best: BestFit, target: int, columns: Tensor, held: Tensor, method: s
     minimum = refit(best, owners[wanted], fits)
     doubtful = (minimum.value > best.value + _SAFE_RISE) | bool(best.fitter.second_minimum())
     if len(rows := doubtful.nonzero()[:, 0]):
-        minimum[rows] = best.fitter.search(fits.rows(rows), minimum[rows])
-    found = best.checked(fits, minimum).value.isfinite()
+        minimum[rows] = best.lowest(fits.rows(rows), minimum[rows])
+    found = minimum.value.isfinite() & ~best.covariance.undetermined[target]
     shifts[wanted] = (minimum.point[:, target] - best.point[target]).where(found, math.nan)
     return shifts
 

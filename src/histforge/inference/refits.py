@@ -26,17 +26,16 @@ _MOST_STEPS = 12
 def refit(best: BestFit, columns: Tensor, fits: Fits) -> Minimum:
     """Return the local minima of fits that each hold one of the columns where it starts."""
     model, size = best.model, len(columns)
-    minimum = best.minimum[torch.zeros_like(columns)]
-    minimum.point[:], minimum.value[:], minimum.rival[:] = fits.start, math.nan, -1
+    minimum = best.fitter.blank(fits)
     # Fits that share one chunk cost little more than one, whatever the method.
-    if size > 2 * model.chunk and not best.minimum.multiplier.any():
+    if size > 2 * model.chunk and not best.free.multiplier.any():
         pinned = best.at_bound
-        covariance = best.covariance_given(pinned) if pinned.any() else best.covariance
+        covariance = (best.covariance_given(pinned) if pinned.any() else best.covariance).matrix
         for rows in torch.arange(size, device=columns.device).split(max(8, 3 * model.chunk)):
             _close_in(best, covariance, columns, fits, minimum, rows)
     if len(rows := minimum.value.isnan().nonzero()[:, 0]):
         rest = fits.rows(rows)._replace(start=minimum.point[rows])
-        minimum[rows] = best.fitter.run(rest, search=False)
+        minimum[rows] = best.nearest(rest)
     return minimum
 
 

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from fnmatch import fnmatchcase
 
 import torch
 from torch import Tensor
 
-from histforge.errors import InputError, suggest
+from histforge.errors import InputError, check_type, suggest
 from histforge.formats.names import as_names
+from histforge.inference.arguments import check_model
 from histforge.model import Model
 from histforge.model.base import vector_families
 
@@ -22,6 +23,8 @@ def select(model: Model, patterns: Names | None) -> list[int]:
     Each entry is a parameter, a vector, one of the model's groups, "constrained" for all that
     have a constraint, or a pattern with the wildcards * and ?.
     """
+    check_model(model)
+    check_type(patterns, Iterable | None, "the parameters", "a name or a list of names")
     if patterns is None:
         return [model.poi_index]
     position = {name: index for index, name in enumerate(model.names)}
@@ -54,8 +57,9 @@ def measured_column(model: Model, poi: str | None) -> int:
 
 def mask_of(model: Model, patterns: Names) -> Tensor:
     """Return which parameters `select` chooses, shape (parameter,)."""
+    columns = select(model, patterns)
     mask = torch.zeros_like(model.fixed[0])
-    mask[index_tensor(model, select(model, patterns))] = True
+    mask[index_tensor(model, columns)] = True
     return mask
 
 

@@ -15,9 +15,10 @@ from torch import Tensor
 from histforge.errors import InputError, suggest
 from histforge.formats.names import as_names
 from histforge.formats.text import Source
+from histforge.inference.calculators import upper_limit
 from histforge.inference.fit import fit
 from histforge.inference.grids import Array
-from histforge.inference.limits import UpperLimit, asymptotic_limit
+from histforge.inference.results import UpperLimit
 from histforge.model import ChannelModel, compile_specs
 from histforge.result import SIGMA_LABELS, Result, Table, plain
 from histforge.simplified_spec import MAX_BINS, check_kind, inputs_for
@@ -131,8 +132,8 @@ def simplify(
     sizes = {name: part.stop - part.start for name, part in kept.items()}
     listed = ", ".join(f"{name} ({size})" for name, size in sizes.items())
     result = load(document | {"poi": model.poi, "description": f"The bins of {listed}."})
-    full = asymptotic_limit(model, cl)
-    own = asymptotic_limit(result.compile(device=device), cl)
+    full = upper_limit(model, cl)
+    own = upper_limit(result.compile(device=device), cl)
     return Simplification(
         workspace=result,
         channels=sizes,
@@ -153,7 +154,7 @@ def _choose_controls(model: ChannelModel, given: Sequence[str] | None) -> tuple[
     free = {name for name, fixed in zip(model.names, model.fixed[0], strict=True) if not fixed}
     if not free.difference(model.spec.constraints, [model.poi]):
         return ()
-    points = model.init.repeat(2, 1)
+    points = model.prefit_point().repeat(2, 1)
     points[:, column] = model.tensor([0.0, 1.0])
     background, total = model.rates(points)
     shares = {
@@ -198,7 +199,7 @@ def _draw(
     normal = qmc.MultivariateNormalQMC(np.zeros(len(centre)), seed=seed)
     noise = normal.random(2 ** math.ceil(math.log2(draws / 2)))[: draws // 2] @ root.T
     points = centre + model.tensor(np.concatenate([noise, -noise]))
-    return centre.where(model.fixed, points.clamp(model.low, model.high))
+    return centre.where(model.fixed, points.clamp(*model.fit_bounds()))
 
 
 def _yields(model: ChannelModel, points: Tensor, bins: list[int]) -> tuple[Array, Array]:

@@ -12,6 +12,7 @@ from scipy.special import gammaincc, gammaln, log_ndtr, logsumexp, ndtri_exp
 from torch import Tensor
 
 from histforge.errors import FitError, InputError
+from histforge.inference.arguments import check_model
 from histforge.inference.best_fit import BestFit, Bounds
 from histforge.inference.fitter import join, twice_difference
 from histforge.inference.selection import index_tensor
@@ -106,6 +107,7 @@ def two_sided_test(
     Args:
         mu: A value of the POI, or values by name. The other arguments are those of `interval`.
     """
+    check_model(model)
     given = mu if isinstance(mu, Mapping) else {model.names[model.poi_index]: mu}
     columns = list(dict.fromkeys(column for name in given for column in model.columns(name)))
     if not columns:
@@ -116,7 +118,7 @@ def two_sided_test(
         best = BestFit(model, bounds, global_search, columns)
         for column, value in zip(columns, values.tolist(), strict=True):
             best.check_range(column, [value])
-        tested = best.settled(lambda: best.run(best.predicted(index[None], values[None])))
+        tested = best.lowest(best.predicted(index[None], values[None]))
         t = float(twice_difference(tested.value, best.value)[0])
         if math.isnan(t):
             raise FitError("The fit at the tested point did not converge.")
@@ -145,7 +147,8 @@ def _boundary_sigmas(best: BestFit, column: int, point: Tensor) -> list[float]:
     sigmas, finite = torch.full_like(ends, math.inf), ends.isfinite()
     if finite.any():
         free = best.fitter.fits(best.model.expected_data(point), point)
-        value = best.run(join(free, *(free.fixing(column, end) for end in ends[finite]))).value
+        fits = join(free, *(free.fixing(column, end) for end in ends[finite]))
+        value = best.explained(fits, best.fitter.run(fits)).value
         sigmas[finite] = twice_difference(value[1:], value[:1]).sqrt()
     if sigmas.isnan().any():
         name = best.model.names[column]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,9 +12,10 @@ import torch
 from torch import Tensor
 
 from histforge.errors import InputError, quantity, suggest
+from histforge.inference.arguments import Expectation, check_choice, check_model
 from histforge.inference.best_fit import BestFit, Bounds
+from histforge.inference.covariance import Covariance
 from histforge.inference.grids import Array
-from histforge.inference.hypothesis import Expectation, check_choice
 from histforge.model import BinnedModel, Model
 from histforge.result import Result, Table, plain, second_minimum_note
 
@@ -111,44 +113,45 @@ def yields(
     """Return the yields by channel, sample and bin, with linearly propagated uncertainties.
 
     Args:
-        stage: "postfit" uses the best fit and its covariance. "prefit" uses the starting values
-            and the constraints' widths. The other arguments are those of `interval`.
+        stage: "postfit" uses the best fit and its covariance. "prefit" uses the centres and
+            widths of the constraints. The other arguments are those of `interval`.
     """
+    check_model(model)
     check_choice(stage, Expectation, "a stage of the fit")
     with model.running():
         if stage == "prefit":
-            return _yields(model, stage, model.init[0], _prior_covariance(model))
+            return _yields(model, stage, model.prefit_point()[0], _prior_covariance(model))
         best = BestFit(model, bounds, global_search)
         remarks = {"second_minimum": best.fitter.second_minimum(), "notes": best.covariance_notes()}
         return _yields(model, stage, best.point, best.covariance, **remarks)
 
 
-def _prior_covariance(model: Model) -> Tensor:
+def _prior_covariance(model: Model) -> Covariance:
     priors = model.priors()
     widths = model.tensor([priors.get(name, (0, 0))[1] for name in model.names])
-    return torch.diag(widths.masked_fill(model.fixed[0], 0.0).square())
+    matrix = torch.diag(widths.masked_fill(model.fixed[0], 0.0).square())
+    return Covariance(matrix, matrix[:0], widths)
 
 
 def _yields(
-    model: Model, stage: Expectation, point: Tensor, covariance: Tensor, **remarks: Any
+    model: Model, stage: Expectation, point: Tensor, covariance: Covariance, **remarks: Any
 ) -> YieldTable:
-    sigma = covariance.diagonal().sqrt()
-    step = (_STEP * sigma.minimum(1 + point.abs())).nan_to_num(0)
+    step = _STEP * covariance.sigma.fmin(1 + point.abs())
     probe_of, sole_bin = _probes(model)
     differences, nominal = _differences(model, point, step, probe_of), _rates(model, point[None])
-    span, matrix = (2 * step).where(step > 0, math.inf).cpu().numpy(), covariance.cpu().numpy()
+    span = (2 * step).where(step > 0, math.inf).cpu().numpy()
 
     channels = {}
     for name, bins in model.bin_labels().items():
         acts = (sole_bin[:, None] < 0) | (sole_bin[:, None] == np.arange(bins.start, bins.stop))
         used = acts.any(1)
-        block, per_unit = matrix[np.ix_(used, used)], acts[used] / span[used, None]
+        propagated, per_unit = partial(_propagated, covariance, used), acts[used] / span[used, None]
         own = {
             sample: (rate[0], differences[name][sample][probe_of[used]] * per_unit)
             for sample, rate in nominal[name].items()
         }
-        total = _propagated(block, *(np.sum(x, 0) for x in zip(*own.values(), strict=True)))
-        samples = {key: _propagated(block, *pair) for key, pair in own.items() if key is not None}
+        total = propagated(*(np.sum(x, 0) for x in zip(*own.values(), strict=True)))
+        samples = {key: propagated(*pair) for key, pair in own.items() if key is not None}
         channels[name] = ChannelYields(model.observed[0, bins].cpu().numpy().copy(), total, samples)
     specified = model.spec.samples() if hasattr(model, "spec") else ()
     processes = [sample for sample in specified if not sample.quadrature]
@@ -162,7 +165,7 @@ def _yields(
 def _by_importance(model: Model) -> tuple[str, ...]:
     """Return the samples by the largest share that each has of a channel before the fit."""
     share: dict[str, float] = {}
-    for samples in _rates(model, model.init[:1]).values():
+    for samples in _rates(model, model.prefit_point()).values():
         sizes = {name: np.abs(rate).sum() for name, rate in samples.items() if name is not None}
         total = sum(sizes.values()) or 1
         share |= {name: max(share.get(name, 0), size / total) for name, size in sizes.items()}
@@ -177,10 +180,11 @@ def _rates(model: Model, theta: Tensor) -> dict[str, dict[Any, Array]]:
     return {name: {None: totals[:, bins]} for name, bins in model.bin_labels().items()}
 
 
-def _propagated(covariance: Array, bins: Array, slope: Array) -> Yield:
-    used = slope.any(1) | np.isnan(covariance.diagonal())
+def _propagated(covariance: Covariance, columns: Any, bins: Array, slope: Array) -> Yield:
+    used, device = slope.any(1), covariance.matrix.device
     slope = np.column_stack([slope[used], slope[used].sum(1)])
-    errors = np.sqrt((slope * (covariance[np.ix_(used, used)] @ slope)).sum(0).clip(0))
+    index = torch.as_tensor(np.flatnonzero(columns)[used], device=device)
+    errors = covariance.propagated(index, torch.as_tensor(slope, device=device)).cpu().numpy()
     return Yield(bins, errors[:-1], float(bins.sum()), float(errors[-1]))
 
 

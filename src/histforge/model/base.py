@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import reprlib
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -12,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from histforge.errors import InputError, Problem, suggest
+from histforge.errors import InputError, Problem, check_type, explaining_lack_of_memory, suggest
 from histforge.solver import Expansion, Penalty, autograd_expansion
 from histforge.spec import Parameter
 
@@ -49,6 +50,8 @@ class Model(ABC):
         chunk: How many rows the solver expands at once.
         kinks: Which parameters have a discontinuous derivative at 0, if any.
         unimodal: Set it if there can be no second minimum, to save the search for one.
+        can_floor: Whether a sample can fall below 0, so that `floor_cost` need not be 0.
+        bounded_by_user: The parameters whose bounds `with_parameters` has set.
         groups: Named sets of parameters.
         asimov_is_best_fit: Whether `expected_data` keeps its promise. If not, as when it leaves
             the auxiliary data where they are, Asimov data get a free fit of their own.
@@ -57,6 +60,8 @@ class Model(ABC):
     chunk: int = 256
     kinks: Tensor | None = None
     unimodal: bool = False
+    can_floor: bool = False
+    bounded_by_user: frozenset[str] = frozenset()
     asimov_is_best_fit: bool = True
 
     def __init__(
@@ -131,6 +136,37 @@ class Model(ABC):
         value, slack = value.detach(), self.slack(theta.detach(), data)
         return value if slack is None else value.masked_fill((slack < 0).any(1), np.inf), gradient
 
+    def floor_cost(self, theta: Tensor, data: Tensor) -> Tensor:
+        """Return what the NLL would gain if samples were floored at 0, as ROOT floors them."""
+        return torch.zeros_like(theta[:, 0])
+
+    def curved_parameters(self) -> Tensor:
+        """Return along which parameters the expected data may turn back, shape (parameter,)."""
+        priors = self.priors()
+        return self.tensor([name not in priors and not self.unimodal for name in self.names]) > 0
+
+    def constraint_centres(self) -> Tensor:
+        """Return `init` with each constrained parameter at the centre of its constraint."""
+        return self.vector({name: centre for name, (centre, _) in self.priors().items()})[None]
+
+    def prefit_point(self, mu: float | None = None) -> Tensor:
+        """Return the parameters before any fit, shape (member, parameter), with the POI at `mu`.
+
+        A constrained one is at the centre of its constraint, and any other at its starting value.
+        """
+        point = self.init.where(self.fixed, self.constraint_centres().clamp(self.low, self.high))
+        if mu is not None and (mu or self.poi in self.names):
+            point[:, self.poi_index if mu else self.names.index(self.poi)] = mu
+        return point
+
+    def fit_bounds(self) -> tuple[Tensor, Tensor]:
+        """Return the bounds that fits keep. A file's upper one on the POI is a search range."""
+        if self.poi not in self.names or self.poi in self.bounded_by_user:
+            return self.low, self.high
+        high = self.high.clone()
+        high[:, self.names.index(self.poi)] = np.inf
+        return self.low, high
+
     def priors(self) -> dict[str, tuple[float, float]]:
         """Return the centre and the width of each constrained parameter's constraint."""
         return {}
@@ -185,7 +221,11 @@ class Model(ABC):
 
     def tensor(self, values: Any) -> Tensor:
         """Return values as a float64 tensor on the model's device."""
-        return torch.as_tensor(values, dtype=torch.float64, device=self.device)
+        try:
+            return torch.as_tensor(values, dtype=torch.float64, device=self.device)
+        except (TypeError, ValueError):
+            cause = f"{reprlib.repr(values)} is not an array of numbers"
+            raise InputError.of(cause, "Give numbers, in rows of equal length") from None
 
     def columns(self, name: str) -> list[int]:
         """Return the position of a parameter, or those of a vector or a group."""
@@ -229,23 +269,26 @@ class Model(ABC):
 
         Args:
             fixed: The value to hold each at. None releases a parameter that the file fixes.
-            bounds: None for either end means no bound.
+            bounds: None for either end means no bound. They hold in every call, even the POI's.
         """
+        for name, given in {"fixed": fixed, "bounds": bounds, "init": init}.items():
+            check_type(given, Mapping | None, name, "a dict by the name of a parameter")
         model = copy.copy(self)
         model.low, model.high, model.fixed = self.low.clone(), self.high.clone(), self.fixed.clone()
-        for name, (low, high) in (bounds or {}).items():
-            low, high = -np.inf if low is None else low, np.inf if high is None else high
+        for name, ends in (bounds or {}).items():
+            low, high = _checked_bounds(name, ends)
             if not low <= high:
                 raise InputError.of(f"the bounds of {name!r} are not in order", "Give (low, high)")
             model.low[:, self.columns(name)], model.high[:, self.columns(name)] = low, high
+            model.bounded_by_user |= {self.names[column] for column in self.columns(name)}
         held = {name: value for name, value in (fixed or {}).items() if value is not None}
         for name in fixed or {}:
             model.fixed[:, self.columns(name)] = name in held
-        given = {**(init or {}), **held}
-        columns = [column for name in given for column in self.columns(name)]
+        values = {**(init or {}), **held}
+        columns = [column for name in values for column in self.columns(name)]
         model.init = self.init.clone()
-        model.init[:, columns] = self.vector(given)[columns]
-        model.init = model.init.where(model.fixed, model.init.clamp(model.low, model.high))
+        model.init[:, columns] = self.vector(values)[columns]
+        model.init = model.init.where(model.fixed, model.init.clamp(*model.fit_bounds()))
         return model
 
     @contextmanager
@@ -254,7 +297,7 @@ class Model(ABC):
         before = torch.get_num_threads()
         torch.set_num_threads(self.threads)
         try:
-            with torch.inference_mode():
+            with torch.inference_mode(), explaining_lack_of_memory():
                 yield
         finally:
             torch.set_num_threads(before)
@@ -264,6 +307,15 @@ class Model(ABC):
         table = table.reshape(len(members), -1, 4).transpose(2, 0, 1).copy()
         self.init, self.low, self.high, fixed = self.tensor(table)
         self.fixed = fixed != 0
+
+
+def _checked_bounds(name: str, ends: Any) -> tuple[float, float]:
+    try:
+        low, high = ends
+        return -np.inf if low is None else float(low), np.inf if high is None else float(high)
+    except (TypeError, ValueError):
+        cause = f"{ends!r} are not bounds for {name!r}"
+        raise InputError.of(cause, "Give (low, high), with None for an open end") from None
 
 
 def vector_families(names: Sequence[str]) -> dict[str, list[int]]:

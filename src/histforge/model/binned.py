@@ -85,7 +85,8 @@ class BinnedModel(ChannelModel):
             if any(map(any, members))
         ]
         self.blocks = tuple(builder.build() for builder in builders)
-        self.inflations = tuple(filter(None, (builder.inflations() for builder in builders)))
+        found = (builder.inflations(observed[0, : self.bins]) for builder in builders)
+        self.inflations = tuple(filter(None, found))
         local_bin = [column.bin for column in layout.columns[self.shared :]]
         self.local_bin = torch.tensor(local_bin, dtype=torch.long, device=self.device)
         probes = [*range(self.shared), *(self.shared + rank for rank in _ranks(local_bin))]
@@ -97,6 +98,10 @@ class BinnedModel(ChannelModel):
         self.grid = self.tensor(GRID) if any(alphas) else None
         self.kinks = self._find_kinks()
         self.has_formulas = any(builder.formulas for builder in builders)
+        self.in_formulas = torch.zeros_like(self.fixed[0])
+        for piece in (piece for block in self.blocks for piece in block.pieces):
+            piece.mark_curved(self.in_formulas)
+        self.can_floor = any(piece.can_floor for block in self.blocks for piece in block.pieces)
         own = (sample for channels in layout.own for samples in channels for sample in samples)
         self._only_signals_differ = all(self.poi in sample.factors for sample in own)
         self.unimodal = self.linear = all(
@@ -148,6 +153,14 @@ class BinnedModel(ChannelModel):
         poisson = poisson_half_deviance(means[..., :counted], data[..., :counted]).sum(-1)
         offset = means[..., counted:] - data[..., counted:]
         return poisson + (offset * offset * self.constraints.precision_at(offset)).sum(-1) / 2
+
+    def floor_cost(self, theta: Tensor, data: Tensor) -> Tensor:
+        blocks = [Cells(block, theta) for block in self.blocks]
+        gain = torch.stack([block.negative_events() for block in blocks]).sum(0)
+        total = torch.stack([block.total for block in blocks]).sum(0)
+        counts = data[:, : self.bins]
+        change = gain - counts * (gain / total.clamp(min=NO_RATE)).log1p()
+        return change.where(gain != 0, 0.0).sum(1)
 
     def expected_data(self, theta: Tensor) -> Tensor:
         flat = self._flat(theta)
@@ -204,6 +217,15 @@ class BinnedModel(ChannelModel):
         if expansion.outside is not None:
             impossible |= expansion.outside
         return expansion.value.masked_fill(impossible, math.inf), expansion.gradient
+
+    def curved_parameters(self) -> Tensor:
+        return self.in_formulas
+
+    def constraint_centres(self) -> Tensor:
+        _, counts, values = self.split_data(self.observed)
+        poisson, gaussian = self.constraints.poisson.index, self.constraints.gaussian.index
+        centres = self.init.index_copy(1, poisson, counts / self.constraints.scale)
+        return centres.index_copy_(1, gaussian, values)
 
     def priors(self) -> dict[str, tuple[float, float]]:
         _, counts, centres = self.split_data(self.observed[0])

@@ -14,7 +14,14 @@ from torch import Tensor
 
 from histforge.errors import InputError
 from histforge.model.formulas import Formulas, FormulaUse
-from histforge.model.inflation import STEEP, Inflations, Response, SteepSample, find_inflations
+from histforge.model.inflation import (
+    STEEP,
+    Inflations,
+    SteepSample,
+    find_inflations,
+    scale_factors,
+    shift_factors,
+)
 from histforge.model.linear import Linear
 from histforge.model.morph import Morphing
 from histforge.model.nested import Placed, quadrature, renormalisation
@@ -126,9 +133,14 @@ class BlockBuilder:
             others=all_but_one(layers, self.device),
         )
 
-    def inflations(self) -> Inflations | None:
+    def inflations(self, counts: Floats) -> Inflations | None:
         """Return the ways to inflate the samples whose multiplicative variations are steep."""
         steep: dict[tuple[int, int], SteepSample] = {}
+
+        def multiply(sample: SteepSample, columns: NDArray[np.intp], factors: Floats) -> None:
+            for column, row in zip(columns.tolist(), factors, strict=True):
+                sample.factors[column] = sample.factors.get(column, 1.0) * row
+
         for (curve, per_bin), variations in self.variations.items():
             if per_bin or not curve.multiplies:
                 continue
@@ -138,19 +150,18 @@ class BlockBuilder:
             rise = np.log(np.maximum(np.maximum(*sides), 1))
             is_steep = np.add.reduceat(rise * rise, starts) > STEEP**2
             for member, cells, columns, low, high in compress(variations, is_steep):
-                logs = (np.log(np.maximum(side[:, 0], LEAST_FACTOR)) for side in (low, high))
-                bins = slice(cells.start % self.bins, (cells.stop - 1) % self.bins + 1)
-                steep[member, cells.start] = SteepSample(
-                    member, bins, self.nominal[member, cells], Response(columns, *logs), None
-                )
+                if (nominal := self.nominal[member, cells]).any():
+                    bins = slice(cells.start % self.bins, (cells.stop - 1) % self.bins + 1)
+                    new = SteepSample(member, bins, nominal, {})
+                    factors = scale_factors(low[:, 0], high[:, 0], curve.join == "polynomial")
+                    multiply(steep.setdefault((member, cells.start), new), columns, factors)
         for (curve, per_bin), variations in self.variations.items():
             for member, cells, columns, low, high in variations if per_bin and steep else ():
                 sample = steep.get((member, cells.start))
                 if sample and not curve.multiplies and (total := sample.nominal.sum()):
-                    changes = Response(columns, low.sum(1) / total - 1, high.sum(1) / total - 1)
-                    steep[member, cells.start] = sample._replace(additive=changes)
-        samples = list(steep.values())
-        return find_inflations(samples, self.shape[0], self.shared, self.bins, self.device)
+                    ends = low.sum(1) / total, high.sum(1) / total
+                    multiply(sample, columns, shift_factors(*ends))
+        return find_inflations(list(steep.values()), self.shape[0], counts, self.device)
 
     def _add(self, sample: Sample, member: int, cell: int, columns: Mapping[str, int]) -> None:
         cells = slice(cell, cell + len(sample.nominal))

@@ -164,6 +164,12 @@ class BinnedExpansion(Expansion):
     def restarts(self, low: Tensor, high: Tensor, thorough: Tensor) -> Restarts | None:
         return suspect_starts(self, low, high, thorough)
 
+    def totals_at(self, rows: Tensor, points: Tensor) -> Tensor:
+        """Return the bin totals of some rows' models at other points."""
+        parts = zip(*(each.split(4 * self.model.chunk) for each in (rows, points)), strict=True)
+        found = [self.model.select(part).rates(at) for part, at in parts if len(part)]
+        return torch.cat([self.total[:0], *found])
+
     def bend_along(self, vector: Tensor) -> Tensor:
         """Return Σ w ∇²λ times a vector: the part of the Hessian that need not be positive."""
         return self.hessian_product(vector) - self._gauss_newton(vector) - self.prior * vector
@@ -177,19 +183,17 @@ class BinnedExpansion(Expansion):
         constraints.gaussian.add(centres, values)
         return centres
 
-    def best_gain(self, shifts: Tensor, free: Tensor) -> Tensor:
-        """Return how far the value could fall if multiples of a shift came for free.
+    def stiffness_along(self, shifts: Tensor, free: Tensor) -> Tensor:
+        """Return the curvature along shifts of the bin totals, shape (batch, shift, bin).
 
-        The shifts of the bin totals have the shape (batch, shift, bin). The free parameters
-        follow them, to second order.
+        The free parameters follow each shift, to second order.
         """
-        solve, gains = self.preconditioner(free.to(shifts.dtype)), []
+        solve, found = self.preconditioner(free.to(shifts.dtype)), []
         for shift in shifts.unbind(1):
             weighted = shift * self._weight
             coupling = self.jacobian.transposed_times(weighted)
-            stiffness = dot(shift, weighted) - dot(coupling, solve(coupling))
-            gains.append(dot(self.slope, shift).square() / (2 * stiffness.clamp(min=1e-100)))
-        return torch.cat(gains, 1)
+            found.append(dot(shift, weighted) - dot(coupling, solve(coupling)))
+        return torch.cat(found, 1).clamp(min=0)
 
     @cached_property
     def information(self) -> Tensor:

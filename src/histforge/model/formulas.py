@@ -97,6 +97,10 @@ class Formulas(Piece):
     def at(self, theta: Tensor) -> Factors:
         return _Evaluated(self, theta)
 
+    def mark_curved(self, curved: Tensor) -> None:
+        for kind in self.kinds:
+            curved[kind.columns.flatten()] = True
+
     def mark_kinks(self, kinks: Tensor) -> None:
         for kind in self.kinds:
             if kind.tree.has_branches():

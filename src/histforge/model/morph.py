@@ -53,6 +53,10 @@ class Morphing(Piece):
     def at(self, theta: Tensor) -> Factors:
         return _Morphed(self, theta)
 
+    @property
+    def can_floor(self) -> bool:
+        return not self.exponential and (self.floor is None or bool((self.floor < 0).any()))
+
     def mark_kinks(self, kinks: Tensor) -> None:
         for shifts in self.shifts:
             if shifts.curve.join == "kink":
@@ -85,6 +89,10 @@ class _Morphed(Factors):
             total = total + TINY
             self._relative, self._convexity = total.reciprocal(), None
         self.value = total.unsqueeze(0)
+
+    def floored(self) -> Tensor:
+        # A yield that is negative to begin with, as interference is, has a right to be.
+        return self.value.clamp(min=TINY).where(self._piece.base >= 0, self.value)
 
     def add_gradient(self, weight: Tensor, gradient: Tensor) -> None:
         weight = weight[0] * self._relative

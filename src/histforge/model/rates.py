@@ -66,6 +66,10 @@ class Factors(ABC):
         `GRID`.
         """
 
+    def floored(self) -> Tensor:
+        """Return `value` as ROOT has it, where no shift takes a yield below 0."""
+        return self.value
+
     def add_vertices(self, moments: Tensor) -> None:  # noqa: B027
         """Add Σ r′r″ and Σ r″² by parameter, (2, batch, parameter), if rates can turn back."""
 
@@ -95,6 +99,14 @@ class Piece(Tables, ABC):
     @abstractmethod
     def at(self, theta: Tensor) -> Factors:
         """Evaluate at a batch of points, in a way that autograd can follow."""
+
+    @property
+    def can_floor(self) -> bool:
+        """Whether `Factors.floored` can differ from the value."""
+        return False
+
+    def mark_curved(self, curved: Tensor) -> None:
+        """Mark the parameters along which a rate may turn back, shape (parameter,)."""
 
     def mark_kinks(self, kinks: Tensor) -> None:
         """Mark the parameters whose derivative may jump at 0, shape (1, parameter)."""
@@ -164,6 +176,14 @@ class Cells:
         )
         for factors, part, changes in zip(self.factors, parts, own, strict=True):
             factors.pull(part, vector, changes, product)
+
+    def negative_events(self) -> Tensor:
+        """Return what the totals would gain if samples were floored at 0, shape (batch, bin)."""
+        rate = self._block.constant
+        for factors in self.factors:
+            for layer in factors.floored().unbind():
+                rate = rate * layer
+        return self._by_bin(rate - self.rate)
 
     def gross(self) -> Tensor:
         """Return each bin's total with no cancellation between samples."""

@@ -26,6 +26,7 @@ _FEW_ALPHAS, _FEW_BINS = 24, 60
 _STARTS_IF_LARGE, _STARTS_IF_SMALL, _STARTS_IF_STRAINED = 4, 32, 96
 # The share of a constraint's curvature, the half deviance and the pull that raise a suspicion.
 _WOBBLE, _STRAIN, _STRONG_PULL = 0.25, 10.0, 2.0
+_RETREAT, _MOST_RETREATS = 0.6, 8
 
 
 def scattered(
@@ -85,7 +86,26 @@ def scattered(
     varied = centre + of_factors * width[owner]
     varied = varied.maximum(0.02 * centre).where(centre > 0, varied)
     varied = varied.where((small[:, None] | (tension > 1))[owner], starts)
-    return [Restarts(owner, varied.where(constrained[owner], spun.where(factors[owner], starts)))]
+    found = Restarts(owner, varied.where(constrained[owner], spun.where(factors[owner], starts)))
+    return [found if small.all() else tamed(expansion, found)]
+
+
+def tamed(expansion: BinnedExpansion, restarts: Restarts) -> Restarts:
+    """Draw back the starts at which a steep sample has exploded.
+
+    Newton's method takes only a factor of e off an exponential in each step.
+    """
+    if not expansion.model.inflations:
+        return restarts
+    owner, point = restarts
+    rows = torch.arange(len(owner), device=owner.device)
+    for _ in range(_MOST_RETREATS):
+        now, total = expansion.total[owner[rows]], expansion.totals_at(owner[rows], point[rows])
+        wild = (total > 4 * now + 10) | ((total < now / 4) & (now > 1))
+        if not len(rows := rows[wild.any(1)]):
+            break
+        point[rows] = torch.lerp(expansion.theta[owner[rows]], point[rows], _RETREAT)
+    return restarts
 
 
 def _least_bend(expansion: BinnedExpansion, width: Tensor, probe: Tensor) -> Tensor:

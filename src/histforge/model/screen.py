@@ -19,7 +19,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from histforge.model.scatter import scattered
+from histforge.model.scatter import scattered, tamed
 from histforge.solver import Restarts
 
 if TYPE_CHECKING:
@@ -29,9 +29,12 @@ if TYPE_CHECKING:
 # products of different parameters, which the bound leaves out.
 _SAFE_SHARE = 0.25
 _MOST_SINGLE_MOVES = 12
-_MOST_INFLATIONS = 4
+_MOST_WAYS, _MOST_INFLATIONS = 8, 4
 # The share of its cost that an inflation must be able to win back, by a second-order estimate.
 _LEAST_RETURN = 0.4
+# A change in the NLL too small to be worth a restart.
+_LEAST_COST = 0.01
+_LEAST_PULL, _FLIPS_TRIED, _MOST_FLIPS = 0.02, 32, 6
 # How many standard deviations from zero a revived factor starts.
 _REVIVAL = 6.0
 _PERFECT = 1e-9
@@ -49,7 +52,8 @@ def suspect_starts(
     found = _mirrored(expansion, free) if expansion.model.has_formulas else []
     if expansion.model.grid is not None:
         screen = _Screen(expansion, expansion.model.grid, low, high)
-        found += [*screen.single_moves(), *screen.inflations(), *screen.revivals()]
+        found += [tamed(expansion, restarts) for restarts in screen.single_moves()]
+        found += [*screen.inflations(), *screen.revivals(), *screen.flips(thorough)]
         convexity = screen.convexity()
     suspect = torch.zeros_like(thorough)
     for restarts in found:
@@ -121,41 +125,53 @@ class _Screen:
             found.append(Restarts(several, point))
         return found
 
+    def flips(self, thorough: Tensor) -> list[Restarts]:
+        """Where there are several minima, change the signs of pulls that might do as well so.
+
+        A steep one-sided variation has a basin on either side, too narrow for the grid to meet.
+        """
+        if not self.model.inflations or not thorough.any():
+            return []
+        expansion, pull = self.expansion, self._shared(self.theta)
+        across = self.open & (self.grid * pull < 0) & (pull.abs() > _LEAST_PULL)
+        score = (self.change + self.rise).where(across & thorough[:, None, None], math.inf)
+        owner, column = _most_negative(score.amin(2), _FLIPS_TRIED)
+        now = self.theta[owner, column]
+        starts = self.theta[owner].scatter_(1, column[:, None], -now[:, None])
+        change = expansion.totals_at(owner, starts) - expansion.total[owner]
+        rise = (expansion.slope[owner] * change).sum(1)
+        rise += 2 * now * (expansion.prior * self.centre)[owner, column]
+        score = torch.zeros_like(self.theta).index_put_((owner, column), rise - _LEAST_COST)
+        owner, column = _most_negative(score, _MOST_FLIPS)
+        flipped = -self.theta[owner, column, None]
+        return [Restarts(owner, self.theta[owner].scatter_(1, column[:, None], flipped))]
+
     def inflations(self) -> list[Restarts]:
-        """Inflate each sample whose bins would gain more by it than the constraints lose."""
-        shared, found = self.model.shared, []
-        for moves in self.model.inflations:
-            now, prior, centre, free = (
-                part[:, None, None, :shared]
-                for part in (self.theta, self.expansion.prior, self.centre, self.free)
-            )
-            slope, total = self.expansion.slope[:, None, None], self.expansion.total[:, None, None]
-            moved = (moves.point != 0) & free
-            point = moves.point.where(moved, now)
-            cost = (prior * (moves.point - centre).square() * moved).sum(3) / 2
-            gain = -(moves.shift * slope).sum(3)
-            worthwhile = (gain > cost / 2) & (cost < 0.7 * self.budget.unsqueeze(1))
+        """Inflate each sample whose bins could win back much of what the constraints lose."""
+        expansion, found = self.expansion, []
+        for ways in self.model.inflations:
+            slope = (ways.shape * expansion.slope.unsqueeze(1)).sum(2, keepdim=True)
+            cost = ways.cost.where(ways.cost < self.budget.unsqueeze(1), math.inf)
+            worthwhile = -slope * ways.growth > _LEAST_RETURN * cost
             if not worthwhile.any():
                 continue
-            # Of each way, the distance at which the sample is about as large as all the others.
-            size = (moves.shift / (total.abs() + 1)).abs().amax(3)
-            distance = (size / 0.7).log().abs().where(worthwhile, math.inf).argmin(2)
             cheapest = cost.where(worthwhile, math.inf).amin(2)
-            cheapest, ways = cheapest.topk(
-                min(2 * _MOST_INFLATIONS, cheapest.shape[1]), largest=False
-            )
-            rows = torch.arange(len(ways), device=ways.device).unsqueeze(1)
-            shifts = moves.shift.expand(len(ways), -1, -1, -1)[rows, ways, -1]
-            affordable = self.expansion.best_gain(shifts, self.free) > _LEAST_RETURN * cheapest
-            owner, rank = (affordable & (affordable.cumsum(1) <= _MOST_INFLATIONS)).nonzero().T
-            way = ways[owner, rank]
-            starts = self.theta[owner]
-            starts[:, :shared] = point[owner, way, distance[owner, way]]
-            found.append(Restarts(owner, starts))
+            cheapest, chosen = cheapest.topk(min(_MOST_WAYS, cheapest.shape[1]), largest=False)
+            chosen = chosen[:, cheapest.isfinite().any(0)]
+            rows = torch.arange(len(chosen), device=chosen.device).unsqueeze(1)
+            shape, growth = (x[rows % len(x), chosen] for x in (ways.shape, ways.growth))
+            stiffness = expansion.stiffness_along(shape, self.free).unsqueeze(2)
+            gain = -(slope[rows, chosen] + stiffness * growth / 2) * growth
+            share, level = (gain / (cost[rows, chosen] + _LEAST_COST)).max(2)
+            owner, rank = _most_negative(_LEAST_RETURN - share, _MOST_INFLATIONS)
+            if len(owner):
+                way, level = chosen[owner, rank], level[owner, rank]
+                starts = ways.starts(owner, way, level, self.theta[owner], self.free[owner])
+                found.append(Restarts(owner, starts))
         return found
 
     def revivals(self) -> list[Restarts]:
-        """Where free factors are near zero, move each parameter that would make them grow."""
+        """Where free factors are near zero, raise them, with the pulls that would reward that."""
         expansion = self.expansion
         weak = (
             self.factors
@@ -171,9 +187,14 @@ class _Screen:
         change[rows] = self._sweep(there, there.lagrangian_slope(slope))
         toll = (expansion.gradient * (theta - self.theta)).sum(1)[:, None, None]
         # Only what the revived factors add is new; the rest has had its own restarts.
-        gain = toll + change - self.change
-        score = gain + (self.change + self.rise).clamp(min=0)
-        return self._moves(score.where(self.open, math.inf), theta)
+        score = change - self.change + (self.change + self.rise).clamp(min=0)
+        score = score.where(self.open, math.inf)
+        lowest, position = score.min(2)
+        together = (toll[:, 0, 0] + lowest.clamp(max=0).sum(1) < -_LEAST_COST).nonzero()[:, 0]
+        point = theta[together]
+        shared = point[:, : self.model.shared]
+        shared.copy_(self.grid[position[together]].where(lowest[together] < 0, shared))
+        return [Restarts(together, point), *self._moves(toll + score, theta)]
 
     def convexity(self) -> Tensor:
         """Return the least that each α adds to its constraint's curvature, as a share of it."""

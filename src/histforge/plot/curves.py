@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
     from histforge.inference.cls_curve import CLsCurve
     from histforge.inference.goodness import GoodnessOfFit
-    from histforge.inference.profiles import LikelihoodScan
+    from histforge.inference.likelihood_scan import LikelihoodScan
 
 _LEVELS = (math.erf(1 / math.sqrt(2)), 0.95)
 _STYLES = ("-", "--", ":", "-.")

@@ -20,8 +20,8 @@ from histforge.plot import curves, parameters, stacks
 from histforge.result import Table, html_table
 
 if TYPE_CHECKING:
+    from histforge.inference.arguments import Expectation
     from histforge.inference.best_fit import Bounds
-    from histforge.inference.hypothesis import Expectation
 
 Section = Callable[[], Iterator[str]]
 

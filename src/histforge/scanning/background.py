@@ -12,13 +12,14 @@ import torch
 from histforge.errors import InputError, quantity
 from histforge.formats.lowered import SpecReading
 from histforge.formats.names import as_names
-from histforge.inference.asymptotics import CLs, Discovery
+from histforge.inference.arguments import check_choice, check_strength, checked_quantiles
 from histforge.inference.calculators import cls, discovery, upper_limit
 from histforge.inference.fitter import Fitter
-from histforge.inference.hypothesis import asimov_data, check_choice, check_strength
-from histforge.inference.limits import UpperLimit
+from histforge.inference.results import CLs, Discovery, UpperLimit
+from histforge.inference.statistics import asimov_data
 from histforge.model import Model, compile_specs
 from histforge.scanning.gradient import LimitGradient, limit_gradient
+from histforge.scanning.no_signal import without_signal
 from histforge.scanning.signals import Point, load_signals
 from histforge.scanning.template import Template
 from histforge.scanning.yields import Checked, Host, Yields, bins_of
@@ -71,15 +72,24 @@ class Background:
 
     def cls(self, signal: Any, mu: float = 1.0, **options: Any) -> CLs:
         """Return CLs for one signal. The options are those of `histforge.cls`."""
-        return cls(self._model(signal), mu, **options)
+        if (model := self._testable(signal)) is None:
+            check_strength(mu)
+            return without_signal(self.poi_name, mu, None)[0]
+        return cls(model, mu, **options)
 
     def upper_limit(self, signal: Any, cl: float = 0.95, **options: Any) -> UpperLimit:
         """Return the limits on one signal. The options are those of `histforge.upper_limit`."""
-        return upper_limit(self._model(signal), cl, **options)
+        if (model := self._testable(signal)) is None:
+            levels = cl, checked_quantiles(cl, options.get("quantiles"))
+            return without_signal(self.poi_name, 1.0, levels)[0]
+        return upper_limit(model, cl, **options)
 
     def discovery(self, signal: Any, mu: float = 1.0, **options: Any) -> Discovery:
         """Return p0 for one signal. The options are those of `histforge.discovery`."""
-        return discovery(self._model(signal), mu, **options)
+        if (model := self._testable(signal)) is None:
+            check_strength(mu)
+            return without_signal(self.poi_name, mu, None)[1]
+        return discovery(model, mu, **options)
 
     def nll(
         self,
@@ -91,14 +101,14 @@ class Background:
     ) -> Any:
         """Return −ln L, with its constants, minimised over the nuisance parameters.
 
-        A signal of no events is allowed here. Where the data are impossible it is infinite.
+        Where the data are impossible it is infinite.
 
         Args:
             mu: A signal strength, or several, which gives a list.
             data: The observed counts, or the background's Asimov data before or after its fit.
         """
         check_choice(data, Data, "a kind of data")
-        model = self._model(signal, testable=False)
+        model = self.model([self.signal(self._point(signal))])
         strengths = model.tensor(mu)
         for each in strengths.flatten().tolist():
             check_strength(each, -torch.inf)
@@ -143,6 +153,41 @@ class Background:
             self.workspace.verify(patch.digests, patch.file)
         return self._patched(patch)
 
+    def signal(self, point: Point) -> Checked | Spec:
+        """Return what `model` compiles of a point."""
+        if has_template(point, self):
+            return self.host.check(point, testable=False)
+        return self.spec(point)
+
+    def has_signal(self, signal: Checked | Spec) -> bool:
+        """Return whether the POI changes any bin, or refuse a point that allows no test."""
+        if isinstance(signal, Checked):
+            if self.host.explains_all_events:
+                return bool(signal.yields)
+            signal = self.host.inject(signal)
+        if problems := signal.impossible_bins():
+            raise InputError(*problems)
+        if (problem := signal.poi_problem()) is None:
+            return True
+        if not any(parameter.name == signal.poi for parameter in signal.parameters):
+            # New events that the POI does not scale are a mistake in the patch, or in the name.
+            old = {(c.name, s.name, s.nominal) for c in self._whole.channels for s in c.samples}
+            samples = ((c.name, s) for c in signal.channels for s in c.samples if s.filled_bins)
+            if not signal.poi or any((c, s.name, s.nominal) not in old for c, s in samples):
+                raise InputError(problem)
+        return False
+
+    def model(self, signals: Sequence[Any]) -> Model:
+        """Return one model with a member for each of some `signal`s of the same shape."""
+        if isinstance(signals[0], Checked):
+            return template_for(self, signals).model(signals)
+        return compile_specs(signals, device=self.device)
+
+    @property
+    def poi_name(self) -> str:
+        """What results call the signal strength."""
+        return self._whole.poi or self.host.poi
+
     @cached_property
     def host(self) -> Host:
         """The background as yields see it."""
@@ -183,12 +228,9 @@ class Background:
             raise InputError.of(f"these are {len(signals)} signals", "Give one, or use scan")
         return next(iter(signals))
 
-    def _model(self, signal: Any, testable: bool = True) -> Model:
-        point = self._point(signal)
-        if not has_template(point, self):
-            return self.compile(point)
-        checked = self.host.check(point, testable)
-        return template_for(self, [checked]).model([checked])
+    def _testable(self, signal: Any) -> Model | None:
+        own = self.signal(self._point(signal))
+        return self.model([own]) if self.has_signal(own) else None
 
 
 def has_template(point: Point, background: Background) -> TypeGuard[Yields]:

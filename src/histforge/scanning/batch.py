@@ -2,30 +2,32 @@
 
 from __future__ import annotations
 
+import gc
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from histforge.errors import HistforgeError
+from torch.linalg import LinAlgError
+
+from histforge.errors import HistforgeError, explaining_lack_of_memory, is_out_of_memory
 from histforge.formats.text import collector_paused
-from histforge.inference.asymptotics import UpperStatistic, cls_results
-from histforge.inference.fitter import Fitter
-from histforge.inference.hypothesis import (
+from histforge.inference.arguments import (
     Expectation,
-    Hypothesis,
-    blinded,
+    UpperStatistic,
     check_choice,
     check_strength,
+    checked_quantiles,
 )
-from histforge.inference.limits import checked_quantiles, limit_results
-from histforge.model import Model, compile_specs
+from histforge.inference.conventional import Method, Outcome
+from histforge.inference.formulae import computed_rows
 from histforge.model.base import resolve_device
 from histforge.model.layout import shape_of
-from histforge.scanning.background import Background, has_template, template_for
-from histforge.scanning.rows import Row, noted
+from histforge.scanning.background import Background
+from histforge.scanning.no_signal import without_signal
+from histforge.scanning.rows import Row, row_of
 from histforge.scanning.signals import Point
 from histforge.scanning.template import Kind
-from histforge.scanning.yields import Checked, require_testable
+from histforge.scanning.yields import Checked
 from histforge.spec import Spec
 from histforge.workspace.patch_files import PatchFile
 
@@ -48,6 +50,18 @@ class Settings:
         check_choice(self.statistic, UpperStatistic, "a statistic for upper limits")
         check_choice(self.expected, Expectation, "a kind of expectation")
 
+    @property
+    def levels(self) -> tuple[float, tuple[float, ...]] | None:
+        """The confidence level and the quantiles of the limits, if any are wanted."""
+        return (self.cl, checked_quantiles(self.cl, self.quantiles)) if self.limits else None
+
+    @property
+    def method(self) -> Method:
+        """How each point is tested."""
+        return Method(
+            statistic=self.statistic, expected=self.expected, global_search=self.global_search
+        )
+
 
 def compute_rows(background: Background, settings: Settings, points: Sequence[Point]) -> list[Row]:
     """Return a row for each point. One that fails has the reason, and leaves the others alone."""
@@ -64,6 +78,8 @@ def compute_rows(background: Background, settings: Settings, points: Sequence[Po
                 rows[index] = _failure(error)
             else:
                 groups.setdefault(kind, {})[index] = signal
+    for index in groups.pop(None, ()):
+        rows[index] = _row(without_signal(background.poi_name, settings.mu, settings.levels))
     for group in groups.values():
         rows.update(zip(group, _fit(background, list(group.values()), settings), strict=True))
     return [
@@ -72,59 +88,40 @@ def compute_rows(background: Background, settings: Settings, points: Sequence[Po
 
 
 def _sorted_out(background: Background, point: Point) -> tuple[object, Checked | Spec]:
-    """Return what points must share to be fitted together, and what to compile of this one."""
-    if has_template(point, background):
-        checked = background.host.check(point)
-        return Kind.of(checked), checked
-    spec = background.spec(point)
-    require_testable(spec)
-    return shape_of(spec), spec
+    """Return what points must share to be fitted together, and what to compile of this one.
+
+    The first is None for a point with no signal, which needs no fit.
+    """
+    signal = background.signal(point)
+    if not background.has_signal(signal):
+        return None, signal
+    return Kind.of(signal) if isinstance(signal, Checked) else shape_of(signal), signal
 
 
 def _fit(background: Background, signals: list[Any], settings: Settings) -> list[Row]:
+    """Return the rows of a batch. Halves find out whether it is too large, or one point is bad."""
     try:
-        if isinstance(signals[0], Checked):
-            model: Model = template_for(background, signals).model(signals)
-        else:
-            model = compile_specs(signals, device=background.device)
-        rows = _test(model, settings)
-        if settings.expected == "prefit":
-            blind = blinded(model)
-            rows = list(map(_with_band, rows, _test(blind, settings)))
-    except (HistforgeError, RuntimeError, MemoryError) as error:
-        # Whether one point is at fault or the batch is too large, halves find out.
+        return _test(background, signals, settings)
+    except Exception as error:
+        if not (isinstance(error, HistforgeError | LinAlgError) or is_out_of_memory(error)):
+            raise  # A device that has died would fail every half too.
         if len(signals) == 1:
             return [_failure(error)]
-    else:
-        return rows
+    gc.collect()  # The failed model's objects refer to each other, and would stay in memory.
     half = len(signals) // 2
     return _fit(background, signals[:half], settings) + _fit(background, signals[half:], settings)
 
 
-def _test(model: Model, settings: Settings) -> list[Row]:
-    with model.running():
-        fitter = Fitter(model, settings.global_search)
-        hypothesis = Hypothesis(fitter, settings.mu, settings.statistic, with_asimov=True)
-        # First, since the search for a limit may come across a better free fit.
-        limits: Sequence[Any] = [None] * model.members
-        if settings.limits:
-            limits = limit_results(hypothesis, settings.cl, settings.quantiles)
-        results = cls_results(hypothesis)
-        significances = hypothesis.q0.sqrt().tolist()
-    return [
-        _failure(f"{failure}.") if failure else noted(Row(name="", cls=cls, limit=limit, z=z))
-        for failure, cls, limit, z in zip(
-            fitter.failures, results, limits, significances, strict=True
-        )
-    ]
+@explaining_lack_of_memory()
+def _test(background: Background, signals: list[Any], settings: Settings) -> list[Row]:
+    outcomes = computed_rows(
+        background.model(signals), settings.mu, settings.method, settings.levels
+    )
+    return list(map(_row, outcomes))
 
 
-def _with_band(row: Row, blind: Row) -> Row:
-    if row.cls is None or blind.cls is None:
-        return blind if row.ok else row
-    cls = replace(row.cls, log_expected=blind.cls.log_expected)
-    limit = row.limit and blind.limit and replace(row.limit, expected=blind.limit.expected)
-    return noted(replace(row, cls=cls, limit=limit), *blind.cls.notes)
+def _row(outcome: Outcome) -> Row:
+    return _failure(f"{outcome}.") if isinstance(outcome, str) else row_of(*outcome[::-1])
 
 
 def _failure(reason: object) -> Row:

@@ -14,7 +14,7 @@ from scipy.special import ndtri_exp
 
 from histforge.errors import HistforgeWarning, InputError, suggest
 from histforge.extras import require
-from histforge.inference.limits import checked_quantiles
+from histforge.inference.arguments import checked_quantiles
 from histforge.result import Result, Table, plain
 from histforge.scanning.matching import check_lined_up
 from histforge.scanning.results import Scan, load_scan

@@ -14,11 +14,11 @@ from typing import Any
 import torch
 
 from histforge.errors import FitError
+from histforge.inference.arguments import checked_quantiles
 from histforge.inference.asymptotics import log_tails
-from histforge.inference.crossings import Crossings
-from histforge.inference.fitter import Fitter, twice_difference
+from histforge.inference.fitter import twice_difference
 from histforge.inference.hypothesis import Hypothesis
-from histforge.inference.limits import NO_LIMIT, checked_quantiles
+from histforge.inference.limits import NO_LIMIT, LimitSearch
 from histforge.model import Model
 from histforge.result import Result, Table, plain
 
@@ -67,16 +67,18 @@ def limit_gradient(
     """Return limits with their derivatives by fixed parameters that have no effect at μ = 0."""
     quantiles = checked_quantiles(cl, [quantile])
     with model.running():
-        fitter = Fitter(model, global_search)
-        hypothesis = Hypothesis(fitter, None)
+        hypothesis = Hypothesis(model, None)
+        fitter = hypothesis.fitter
+        if global_search:
+            hypothesis.search()
+        search = LimitSearch(hypothesis, cl, quantiles)
+        (result,) = search.results()
         fitter.raise_failure()
-        crossings = Crossings(hypothesis, 1 - cl, quantiles)
-        (limits,) = crossings.find()
-        fitter.raise_failure()
+        limits = model.tensor([result.observed, *result.expected])
         if limits.isinf().any():
             raise FitError(f"This limit has no gradient. {NO_LIMIT}")
         # The fits are to Asimov data at the two limits, and to the data at the observed one.
-        fits = crossings.fits.fixing(hypothesis.column, limits[[0, 1, 0]])
+        fits = search.fits.fixing(hypothesis.column, limits[[0, 1, 0]])
         minimum = fitter.run(fits, search=False)
         fitter.require(fits, minimum, "the fit at the limit")
         fitter.raise_failure()

@@ -16,7 +16,7 @@ from histforge.extras import require
 from histforge.formats import schema
 from histforge.formats.output import write_whole
 from histforge.formats.text import Source, read_json
-from histforge.inference.limits import SIGMA_QUANTILES
+from histforge.inference.arguments import SIGMA_QUANTILES
 from histforge.result import Result, Table, probability_text
 from histforge.scanning.matching import (
     difference,
@@ -148,6 +148,9 @@ class Scan(Result):
         header = ["name", *["region"] * regions, "CLs", "expected CLs"]
         header += ["limit", "expected limit"] * self.limits
         header += ["σ limit"] * any(row.cross_section_limits for row in self.rows)
+        compared = any(row.conventional for row in self.rows)
+        width = len(header)
+        header += ["conventional CLs", "conventional limit"][: compared * (1 + self.limits)]
         rows = []
         for row in self.rows:
             cells: list[object] = [row.name, *[row.region] * regions]
@@ -157,6 +160,10 @@ class Scan(Result):
             if row.limit:
                 band = dict(zip(row.limit.quantiles, row.limit.expected, strict=True))
                 cells += [row.limit.observed, band.get(0.5), *(row.cross_section_limits or ())[:1]]
+            cells += [None] * (width - len(cells))
+            if (other := row.conventional) and other.cls:
+                cells += [probability_text(other.cls.log_observed, 4)]
+                cells += [other.limit.observed] if other.limit else []
             rows.append([*cells, *[None] * (len(header) - len(cells)), row.status])
         return Table(
             f"Scan of {quantity(len(self), 'point')}", [*header, "status"], rows, self.notes
@@ -286,4 +293,7 @@ def _columns(row: Row) -> dict[str, object]:
         columns |= band("limit", [limit.observed, *limit.expected], suffixes)
         if found := row.cross_section_limits:
             columns |= {"cross_section": row.cross_section, **band("xsec_limit", found, suffixes)}
+    if other := row.conventional:
+        numbers = list(_columns(other).items())[list(columns).index("CLs_obs") : -1]
+        columns |= {f"conventional_{key}": x for key, x in numbers if key != "cross_section"}
     return columns | {"notes": " ".join(row.cls.notes)}

@@ -7,8 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from histforge.inference.asymptotics import CLs
-from histforge.inference.limits import UpperLimit
+from histforge.inference.results import CLs, Discovery, UpperLimit
 from histforge.result import plain
 
 FORMAT_VERSION = 1
@@ -24,6 +23,7 @@ class Row:
     Attributes:
         status: "ok", or why the point failed.
         z: The observed significance of an excess.
+        conventional_z: The same from the nearest minima and the formulae, if that differs.
         region: Where several were scanned, the one that these numbers are from.
     """
 
@@ -33,6 +33,7 @@ class Row:
     cls: CLs | None = None
     limit: UpperLimit | None = None
     z: float | None = None
+    conventional_z: float | None = None
     cross_section: float | None = None
     region: str = ""
 
@@ -40,6 +41,17 @@ class Row:
     def ok(self) -> bool:
         """Whether the point has results."""
         return self.status == OK
+
+    @property
+    def conventional(self) -> Row | None:
+        """The row from the nearest minima and the asymptotic formulae, if any number differs."""
+        cls, limit = self.cls and self.cls.conventional, self.limit and self.limit.conventional
+        if cls is None and limit is None and self.conventional_z is None:
+            return None
+        z = self.z if self.conventional_z is None else self.conventional_z
+        return replace(
+            self, cls=cls or self.cls, limit=limit or self.limit, z=z, conventional_z=None
+        )
 
     @property
     def p0(self) -> float | None:
@@ -70,16 +82,18 @@ class Row:
             "values": plain(self.values),
             "labels": list(labels),
             "status": self.status,
-            "CLs_obs": None,
-            "CLs_exp": None,
-            "p0": self.p0,
-            "Z": plain(self.z),
         }
+        row |= {"region": self.region} if self.region else {}
+        conventional = self.conventional
+        return (
+            row | self._numbers(limits) | {"conventional": conventional and conventional._numbers()}
+        )
+
+    def _numbers(self, limits: bool = False) -> dict[str, Any]:
+        row: dict[str, Any] = {"CLs_obs": None, "CLs_exp": None, "p0": self.p0, "Z": plain(self.z)}
         row |= {"limit_obs": None, "limit_exp": None} if limits else {}
         for result in filter(None, (self.cls, self.limit)):
             row |= result.to_dict()
-        if self.region:
-            row["region"] = self.region
         if self.cross_section is not None:
             found = plain(self.cross_section_limits)
             row["cross_section"] = self.cross_section
@@ -88,28 +102,45 @@ class Row:
         return row
 
 
+def row_of(excess: Discovery, cls: CLs, limit: UpperLimit | None = None) -> Row:
+    """Return the nameless row of a point's results."""
+    conventional_z = excess.conventional.z if excess.conventional else None
+    return noted(Row(name="", cls=cls, limit=limit, z=excess.z, conventional_z=conventional_z))
+
+
 def noted(row: Row, *notes: str) -> Row:
     """Return a row whose test and limit have the same notes, as in its JSON form."""
     if row.cls is None or not (row.limit or notes):
         return row
     merged = tuple(dict.fromkeys((*row.cls.notes, *(row.limit.notes if row.limit else ()), *notes)))
-    limit = row.limit and replace(row.limit, notes=merged, second_minimum=row.cls.second_minimum)
+    names: Any = {"second_minimum": row.cls.second_minimum, "at_bound": row.cls.at_bound}
+    limit = row.limit and replace(row.limit, notes=merged, **names)
     return replace(row, cls=replace(row.cls, notes=merged), limit=limit)
 
 
 def row_from_dict(row: Mapping[str, Any]) -> Row:
     """Return the row of a JSON form that fits the schema."""
-    ok = row["status"] == OK
+    ok, numbers = row["status"] == OK, {}
+    if ok:
+        numbers = _numbers(row)
+        if row.get("conventional"):
+            other = _numbers(row["conventional"])
+            numbers["conventional_z"] = None if other["z"] == numbers["z"] else other["z"]
+            for key in {"cls", "limit"} & other.keys() & numbers.keys():
+                numbers[key] = numbers[key].beside(other[key])
     return Row(
         name=row["name"],
         values=tuple(math.nan if value is None else value for value in row["values"]),
         status=row["status"],
-        cls=_cls(row) if ok else None,
-        limit=_limit(row) if ok and "limit_obs" in row else None,
-        z=_number(row["Z"]) if ok else None,
         cross_section=row.get("cross_section"),
         region=row.get("region", ""),
+        **numbers,
     )
+
+
+def _numbers(row: Mapping[str, Any]) -> dict[str, Any]:
+    limit = {"limit": _limit(row)} if "limit_obs" in row else {}
+    return {"cls": _cls(row), "z": _number(row["Z"]), **limit}
 
 
 def _cls(row: Mapping[str, Any]) -> CLs:
@@ -138,7 +169,8 @@ def _limit(row: Mapping[str, Any]) -> UpperLimit:
 
 
 def _remarks(row: Mapping[str, Any]) -> dict[str, Any]:
-    return {"poi": row["poi"], **{key: tuple(row[key]) for key in ("second_minimum", "notes")}}
+    lists = {key: tuple(row.get(key, ())) for key in ("second_minimum", "at_bound", "notes")}
+    return {"poi": row["poi"], **lists}
 
 
 def _number(value: float | None, null: float = math.inf) -> float:

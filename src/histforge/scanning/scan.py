@@ -14,9 +14,7 @@ import torch
 
 from histforge.errors import InputError, check_type, explaining_lack_of_memory, suggest
 from histforge.formats.names import as_names
-from histforge.inference.asymptotics import UpperStatistic
-from histforge.inference.hypothesis import Expectation
-from histforge.inference.limits import checked_quantiles
+from histforge.inference.arguments import Expectation, UpperStatistic, checked_quantiles
 from histforge.model.base import resolve_device
 from histforge.result import plain
 from histforge.scanning.background import Background, prepare
@@ -38,7 +36,10 @@ Jobs = dict[str, tuple[Background, Signals]]
 _FLAG = (bool | np.bool_ | numbers.Integral | None, "True or False")
 _NAMES = (Iterable | None, "a name or a list of names")
 _ARGUMENT_TYPES: dict[str, tuple[Any, str]] = {
-    **dict.fromkeys(("limits", "global_search", "overwrite", "progress", "floor", "verify"), _FLAG),
+    **dict.fromkeys(
+        ("limits", "global_search", "conventional", "overwrite", "progress", "floor", "verify"),
+        _FLAG,
+    ),
     **dict.fromkeys(("measurement", "poi"), (str | None, "a name")),
     **dict.fromkeys(("statistic", "expected"), (str, "a name")),
     "region": _NAMES,
@@ -64,6 +65,7 @@ def scan(
     statistic: UpperStatistic = "qtilde",
     expected: Expectation = "postfit",
     global_search: bool = True,
+    conventional: bool = False,
     region: str | Sequence[str] | None = None,
     names: Collection[str] = (),
     cross_sections: Any = None,
@@ -121,7 +123,7 @@ def scan(
         quantiles=None if quantiles is None else tuple(_number(q, "a quantile") for q in quantiles),
         statistic=statistic,
         expected=expected,
-        global_search=bool(global_search),
+        global_search=bool(global_search) and not conventional,
     )
     runner = Runner(workers, executor, scheduler, batch_size)
     preparation: dict[str, Any] = {

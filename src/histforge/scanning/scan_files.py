@@ -22,7 +22,8 @@ from histforge.scanning.spreadsheet import as_text
 
 OUTDATED = "This result is from an earlier run. The latest run had other inputs, and failed here."
 _RESULT_COLUMN = re.compile(
-    r"(CLs|limit|xsec_limit)_(obs|exp(_minus\d|_plus\d|_q.+)?)|mu_hat|p0|Z|cross_section|notes"
+    r"(conventional_)?((CLs|limit|xsec_limit)_(obs|exp(_minus\d|_plus\d|_q.+)?)|mu_hat|p0|Z)"
+    r"|cross_section|notes"
 )
 
 

@@ -16,7 +16,7 @@ import filelock
 
 from histforge.errors import HistforgeWarning, InputError, OutputError, quantity
 from histforge.formats.output import check_writable, is_stream, keeping, writing
-from histforge.inference.limits import SIGMA_QUANTILES
+from histforge.inference.arguments import SIGMA_QUANTILES
 from histforge.scanning.batch import Settings
 from histforge.scanning.journal import Entry, Journal
 from histforge.scanning.matching import identity

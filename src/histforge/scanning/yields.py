@@ -92,7 +92,7 @@ class Host:
         self.prefix = _unused("signal", names)
         self._bins, self._source = bins_of(spec), whole.source or "workspace"
         self._dropped = bins_of(whole).keys() - self._bins.keys()
-        self._explains_all_events = not spec.impossible_bins()
+        self.explains_all_events = not spec.impossible_bins()
 
     @property
     def norm_name(self) -> str:
@@ -106,7 +106,7 @@ class Host:
     def check(self, signal: Yields, testable: bool = True) -> Checked:
         """Return a signal's numbers, or refuse them; if `testable`, also if they allow no test."""
         checked = check(signal, self._bins, self._dropped)
-        if testable and not (checked.yields and self._explains_all_events):
+        if testable and not (checked.yields and self.explains_all_events):
             require_testable(self.inject(checked, signal.name))
         return checked
 

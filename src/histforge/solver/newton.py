@@ -32,6 +32,9 @@ class Minimum:
         gradient: Of the Lagrangian, so it is the profile's slope in each fixed parameter.
         multiplier: Of each inequality, shape (batch, inequality).
         rival: The parameter that differs most in another minimum that was found, or −1.
+        other: That minimum's point.
+        ceiling: The value plus the surcharge of the minimum nearest the start. It is NaN until
+            the search needs it, which is before any other minimum takes that one's place.
     """
 
     point: Tensor
@@ -39,15 +42,33 @@ class Minimum:
     gradient: Tensor
     multiplier: Tensor
     rival: Tensor
+    other: Tensor
+    ceiling: Tensor
+
+    @classmethod
+    def unknown(cls, point: Tensor, inequalities: int = 0) -> Self:
+        """Return minima at these points whose values are yet to be filled in."""
+        value = point.new_full(point.shape[:1], math.nan)
+        return cls(
+            point=point.clone(),
+            value=value,
+            gradient=torch.zeros_like(point),
+            multiplier=point.new_zeros(len(point), inequalities),
+            rival=torch.full_like(value, -1, dtype=torch.long),
+            other=torch.zeros_like(point),
+            ceiling=value.clone(),
+        )
 
     def __getitem__(self, index: Tensor | slice) -> Self:
         return type(self)(**{name: getattr(self, name)[index] for name in self.__slots__})
 
     def __setitem__(self, index: Tensor | slice, other: Self) -> None:
-        for name in ("point", "value", "gradient", "rival"):
+        for name in ("point", "value", "gradient", "rival", "other", "ceiling"):
             getattr(self, name)[index] = getattr(other, name)
         if other.multiplier.shape[1] == self.multiplier.shape[1]:
             self.multiplier[index] = other.multiplier
+        elif self.multiplier.shape[1]:  # The other fits had no inequalities.
+            self.multiplier[index] = 0
 
 
 class _Line(NamedTuple):
@@ -87,13 +108,7 @@ def minimise(
     if problem.kinks is not None:
         start = torch.where(problem.kinks & (start == 0), KINK, start)
     point = start.clamp(problem.low[rows], problem.high[rows])
-    result = Minimum(
-        point=point.clone(),
-        value=start.new_full((size,), math.nan),
-        gradient=torch.zeros_like(start),
-        multiplier=start.new_zeros(size, problem.inequalities),
-        rival=torch.full_like(places, -1),
-    )
+    result = Minimum.unknown(point, problem.inequalities)
     zeros = start.new_zeros(size, 1)
     line = _Line(point, zeros + math.inf, zeros, point, zeros, zeros, zeros, zeros)
     penalty = first_penalty(problem, rows, point) if problem.inequalities and size else None

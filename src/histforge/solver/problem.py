@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
@@ -122,20 +122,28 @@ class Problem:
     Attributes:
         expand: Takes rows, their points, their penalty, and the last expansion's hint. That is
             empty at the start of a fit, and None when the exact Hessian is wanted.
+        evaluate: Takes rows and their points, and returns the plain values.
         low: Bounds, shape (row, parameter). A parameter is fixed where they equal `high`.
         chunk: How many points to expand at once.
         inequalities: How many terms the penalty has; 0 for none.
         kinks: Which parameters have a discontinuous derivative at 0.
+        curved: The typical size of each parameter along which the function may turn back at any
+            scale, by column. The first is the one that matters most.
         stiffness: Of the first penalty, in units of each inequality's scale, or of 1 if smaller.
+        surcharge: Takes rows and their points, and returns what a stricter version of the function
+            adds there. Another minimum replaces the nearest one only if that version agrees.
     """
 
     expand: Callable[[Tensor, Tensor, Penalty | None, Tensor | None], Expansion]
+    evaluate: Callable[[Tensor, Tensor], Tensor]
     low: Tensor
     high: Tensor
     chunk: int
     inequalities: int = 0
     kinks: Tensor | None = None
+    curved: Mapping[int, float] = field(default_factory=dict)
     stiffness: float = 30.0
+    surcharge: Callable[[Tensor, Tensor], Tensor] | None = None
 
 
 def dot(first: Tensor, second: Tensor) -> Tensor:

@@ -3,19 +3,24 @@
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from histforge.solver.newton import Minimum, minimise
 from histforge.solver.problem import Penalty, Problem, Restarts
+from histforge.solver.slices import starts_on_slices
 from histforge.solver.trial import MAX_ITERATIONS, Trial
 
 MAX_ROUNDS = 8
 # Restarts only have to show which basin they are in, and roughly how deep it is.
 _ROUGH_TOLERANCE = 1e-4
 _ROUGH_ERROR = 2e-5
-_DISTINCT = 0.1
+# The `separation` from which two minima are different ones.
+DISTINCT = 0.1
+# A surcharge below this, the rise of half a standard deviation, never rules a minimum out.
+SMALL_SURCHARGE = 0.125
 _NEAR = 0.15
 _HOPELESS = 2.0
 # A restart that is this far below the known minimum has refuted it, and gets longer to converge.
@@ -29,9 +34,10 @@ def search_globally(problem: Problem, best: Minimum) -> Minimum:
     rows = (~best.value.isnan()).nonzero()[:, 0]
     for _ in range(MAX_ROUNDS):
         restarts = _suggested(problem, best, rows)
-        if restarts is None or not len(restarts.owner):
+        if restarts is None:
             break
-        rows = try_restarts(problem, best, restarts)
+        if not len(rows := try_restarts(problem, best, restarts)):
+            break
     return best
 
 
@@ -40,7 +46,8 @@ def try_restarts(problem: Problem, best: Minimum, restarts: Restarts) -> Tensor:
 
     A row fails if a restart gets below it and then never converges.
     """
-    owner = restarts.owner
+    if not len(owner := restarts.owner):
+        return owner
     known, known_value = best.point[owner], best.value[owner].nan_to_num(math.inf, math.inf)
     scale = 1 / (1 + known.abs())
     near = (0.3 * ((restarts.point - known).abs() * scale).amax(1)).clamp(max=_NEAR)
@@ -66,50 +73,72 @@ def try_restarts(problem: Problem, best: Minimum, restarts: Restarts) -> Tensor:
     if not (late := late & found.value.isnan()).any():
         return improved
     for index in late.nonzero():
-        row = owner[index]
+        row, point = owner[index], found.point[index]
         unset = found.multiplier.new_zeros(1, problem.inequalities)
         wall = Penalty(unset, unset + _WALL, unset) if problem.inequalities else None
-        there = problem.expand(row, found.point[index], wall, None)
+        there = problem.expand(row, point, wall, None)
         inside = there.outside is None or not there.outside.any()
-        if inside and -math.inf < there.value - best.value[row] < -_CLEARLY:
+        lower = inside and -math.inf < there.value - best.value[row] < -_CLEARLY
+        if lower and _counts(problem, best, row, point, there.value):
             best[row] = found[index]
     return improved[~best.value[improved].isnan()]
+
+
+def _counts(problem: Problem, best: Minimum, rows: Tensor, point: Tensor, value: Tensor) -> Tensor:
+    """Return which points may stand beside the nearest minima of their rows."""
+    if problem.surcharge is None:
+        return torch.ones_like(rows, dtype=torch.bool)
+    if len(new := rows[best.ceiling[rows].isnan()].unique()):
+        ceiling = best.value[new] + problem.surcharge(new, best.point[new])
+        best.ceiling[new] = ceiling.nan_to_num(math.inf, math.inf)
+    surcharge = problem.surcharge(rows, point)
+    return (surcharge < SMALL_SURCHARGE) | (value + surcharge < best.ceiling[rows])
 
 
 def _adopt(problem: Problem, best: Minimum, owner: Tensor, found: Minimum) -> Tensor:
     """Polish each row's lowest new minimum, keep it if it wins, and return those rows."""
     known, known_value = best.point[owner], best.value[owner].nan_to_num(math.inf, math.inf)
     value = found.value.nan_to_num(math.inf, math.inf)
-    distance, parameter = ((found.point - known).abs() / (1 + known.abs())).max(1)
+    distance, parameter = separation(found.point, known).max(1)
     lower = value < known_value - _ROUGH_ERROR - 1e-9 * value.abs()
-    elsewhere = ((distance > _DISTINCT) | lower) & value.isfinite()
-    if not elsewhere.any():
+    elsewhere = (((distance > DISTINCT) | lower) & value.isfinite()).nonzero()[:, 0]
+    if not len(elsewhere):
         return owner[:0]
-    value = value.where(elsewhere, math.inf)
-    lowest = torch.full_like(best.value, math.inf).scatter_reduce(0, owner, value, "amin")
-    order = torch.arange(len(owner), device=owner.device)
-    order = order.where(elsewhere & (value == lowest[owner]), len(owner))
-    winner = torch.full_like(best.rival, len(owner)).scatter_reduce(0, owner, order, "amin")
-    winner = winner[winner < len(owner)]
-    noted = winner[known_value[winner].isfinite() & (distance[winner] > _DISTINCT)]
+    counts = _counts(problem, best, owner[elsewhere], found.point[elsewhere], value[elsewhere])
+    elsewhere = elsewhere[counts]
+    winner = elsewhere[lowest_of_each(owner[elsewhere], value[elsewhere])]
+    noted = winner[known_value[winner].isfinite() & (distance[winner] > DISTINCT)]
     noted = noted[best.rival[owner[noted]] < 0]
     best.rival[owner[noted]] = parameter[noted]
+    best.other[owner[noted]] = found.point[noted].where(~lower[noted, None], known[noted])
 
     margin = _CLEARLY + 1e-9 * value.abs()
     winner = winner[value[winner] < (known_value + margin)[winner]]
-    polished = minimise(problem, found.point[winner], owner[winner])
+    rows, polished = owner[winner], minimise(problem, found.point[winner], owner[winner])
     # Along a valley with no end the polish fails. The rough minimum still beats the known one.
     beaten = (value < known_value - margin) & known_value.isfinite()
     if len(rough := (polished.value.isnan() & beaten[winner]).nonzero()[:, 0]):
         polished[rough] = found[winner[rough]]
     lower = polished.value < known_value[winner] - 1e-9
-    polished.rival[:] = best.rival[owner[winner]]
-    best[owner[winner[lower]]] = polished[lower]
-    return owner[winner[lower]]
+    kept = {name: getattr(best, name)[rows] for name in ("rival", "other", "ceiling")}
+    best[rows[lower]] = replace(polished, **kept)[lower]
+    return rows[lower]
+
+
+def separation(points: Tensor, reference: Tensor) -> Tensor:
+    """Return how far apart points are in each parameter: relatively, where that is large."""
+    return (points - reference).abs() / (1 + reference.abs())
+
+
+def lowest_of_each(group: Tensor, value: Tensor) -> Tensor:
+    """Return the position of each group's lowest value; of equal ones, the first."""
+    order = value.argsort(stable=True)
+    order = order[group[order].argsort(stable=True)]
+    return order[group[order].diff(prepend=group.new_full((1,), -1)) != 0]
 
 
 def _suggested(problem: Problem, best: Minimum, rows: Tensor) -> Restarts | None:
-    found = []
+    found = starts_on_slices(problem, rows, best.point[rows], best.value[rows])
     for part in rows.split(problem.chunk) if len(rows) else ():
         penalty = None
         if problem.inequalities:
@@ -118,5 +147,5 @@ def _suggested(problem: Problem, best: Minimum, rows: Tensor) -> Restarts | None
         expansion = problem.expand(part, best.point[part], penalty, None)
         restarts = expansion.restarts(problem.low[part], problem.high[part], best.rival[part] >= 0)
         if restarts is not None:
-            found.append((part[restarts.owner], restarts.point))
+            found.append(Restarts(part[restarts.owner], restarts.point))
     return Restarts(*map(torch.cat, zip(*found, strict=True))) if found else None

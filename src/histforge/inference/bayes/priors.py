@@ -41,8 +41,9 @@ def checked_prior(prior: Prior, poi: str) -> Prior:
 
 def checked_range(model: Model, prior_range: Any) -> tuple[float, float]:
     """Return the range of the prior. By default it has no upper end, and no negative values."""
+    least, most = (float(bound[0, model.poi_index]) for bound in model.fit_bounds())
     if prior_range is None:
-        return max(0.0, float(model.low[0, model.poi_index])), math.inf
+        return max(0.0, least), most
     try:
         low, high = prior_range
         low = -math.inf if low is None else float(low)

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from histforge.errors import InputError, suggest
 from histforge.extras import require
-from histforge.inference.limits import checked_quantiles
+from histforge.inference.arguments import checked_quantiles
 from histforge.model.base import vector_families
 from histforge.result import Result, Table, plain
 

@@ -10,12 +10,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from histforge.errors import FitError, InputError
+from histforge.inference.arguments import check_model, checked_quantiles
 from histforge.inference.bayes.chains import Chains
 from histforge.inference.bayes.priors import Prior, checked_prior, checked_range
 from histforge.inference.bayes.result import LEAST_TAIL, Posterior, arviz
 from histforge.inference.bayes.survey import Survey
 from histforge.inference.fitter import Fitter
-from histforge.inference.limits import checked_quantiles
 from histforge.inference.toys.ensemble import check_seed
 from histforge.model import Model
 
@@ -64,6 +64,7 @@ def posterior(
         InputError: If the posterior is improper, so that it needs a prior range.
         FitError: If the chains do not converge.
     """
+    check_model(model)
     checked_quantiles(cl, ())
     low, high = checked_range(model, prior_range)
     density = checked_prior(prior, model.names[model.poi_index])

@@ -12,7 +12,6 @@ from torch.special import ndtr
 
 from histforge.errors import FitError
 from histforge.inference.best_fit import BestFit
-from histforge.inference.fitter import twice_difference
 from histforge.inference.grids import Array
 from histforge.inference.toys.ensemble import Ensemble, ToyRunner
 from histforge.inference.toys.experiment import RESOLUTION
@@ -95,8 +94,9 @@ class Belt:
 
     def _test(self, points: Array) -> None:
         best, values = self.best, self.best.model.tensor(points)
-        minimum = best.run(best.predicted(self.columns.expand(len(points), -1), values))
-        statistics = twice_difference(minimum.value, best.value).tolist()
+        fits = best.predicted(self.columns.expand(len(points), -1), values)
+        minimum = best.lowest(fits)
+        statistics = best.rise(fits, minimum).tolist()
         for point, statistic in zip(points.tolist(), statistics, strict=True):
             if math.isnan(statistic):
                 raise FitError(f"The fit at {point} did not converge. Test a narrower range.")
@@ -125,7 +125,7 @@ def _two_sided_ratio(best: BestFit, columns: Tensor, point: Tensor) -> ProfileRa
     """Return the statistic that tests some parameters at their values in a point."""
     return ProfileRatio(
         start=point,
-        basins=best.minimum.point if best.fitter.second_minimum() else None,
+        basins=best.basins.of(0),
         columns=columns,
         values=point[columns],
         low=best.low,

@@ -10,8 +10,8 @@ from typing import Literal
 import torch
 
 from histforge.errors import FitError
-from histforge.inference.fitter import Fitter
-from histforge.inference.hypothesis import Hypothesis, Statistic, free_fits
+from histforge.inference.arguments import Statistic
+from histforge.inference.hypothesis import Hypothesis
 from histforge.inference.toys.ensemble import Ensemble, ToyRunner
 from histforge.inference.toys.ratios import TOLERANCE, VALUE, ProfileRatio, SimpleRatio
 from histforge.inference.toys.tails import Distribution, Pair
@@ -39,13 +39,15 @@ class Experiment:
         self.model, self.mu, self.statistic, self.discovery = model, mu, statistic, discovery
         kind: Statistic = "q0" if discovery else "q" if statistic == "q" else "qtilde"
         with model.running():
-            self.fitter = fitter = Fitter(model, global_search)
-            self.hypothesis = hypothesis = Hypothesis(fitter, mu, kind, with_asimov=True)
+            self.hypothesis = hypothesis = Hypothesis(model, mu, kind)
+            self.fitter = fitter = hypothesis.fitter
+            if global_search:
+                hypothesis.search()
             fitter.raise_failure()
             self.background, self.signal = hypothesis.background.point, hypothesis.tested.point
             self.best = float(hypothesis.best[0])
             self.resolution = RESOLUTION if hypothesis.q_asimov > _WEAK else RESOLUTION / 100
-            self.function = self._function(kind)
+            self.function = self._function()
             if isinstance(self.function, ProfileRatio):
                 observed = hypothesis.q0 if discovery else hypothesis.q
             else:
@@ -66,11 +68,9 @@ class Experiment:
             for index, (point, count) in enumerate(zip(points, (null, alternative), strict=True))
         ]
 
-    def _function(self, kind: Statistic) -> ProfileRatio | SimpleRatio:
+    def _function(self) -> ProfileRatio | SimpleRatio:
         model, hypothesis, column = self.model, self.hypothesis, self.hypothesis.column
-        basins = None
-        if self.fitter.second_minimum():
-            basins = torch.cat([self.background, self.signal, hypothesis.free.point])
+        basins = hypothesis.profile.basins.of(0)
         start = self.background[0]
         tolerance = TOLERANCE * (self.resolution / RESOLUTION) ** 2
         null, alternative = (0.0, self.mu) if self.discovery else (self.mu, 0.0)
@@ -83,7 +83,7 @@ class Experiment:
                 alternative=alternative,
                 profiled=self.statistic == "tevatron",
             )
-        free = free_fits(model, self.fitter.fits(), kind)
+        free = hypothesis.profile.fits
         held = hypothesis.expected.point
         shift = self.signal - held if self.discovery else held - self.background
         return ProfileRatio(

@@ -8,14 +8,17 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from histforge.errors import FitError, InputError
-from histforge.inference.hypothesis import Expectation, blinded, check_choice
-from histforge.inference.limits import NO_LIMIT, UpperLimit, asymptotic_limit, checked_quantiles
+from histforge.inference.conventional import Method
+from histforge.inference.formulae import computed_limit
+from histforge.inference.limits import NO_LIMIT
+from histforge.inference.results import UpperLimit
+from histforge.inference.statistics import blinded
 from histforge.inference.toys.ensemble import ToyRunner, check_count
 from histforge.inference.toys.experiment import ExclusionStatistic, Experiment, run_experiments
 from histforge.inference.toys.regression import Crossing, find_crossing
 from histforge.inference.toys.tails import Probability, ToyCounts
 from histforge.model import Model
-from histforge.result import Table, plain
+from histforge.result import Table, bound_note, plain
 
 PRECISION = 0.05
 # Each point gets enough toys to expect this many in the tail at the threshold.
@@ -53,13 +56,13 @@ class ToyLimit(UpperLimit):
     counts: ToyCounts
     points: tuple[Point, ...] = field(compare=False)
 
-    def to_dict(self) -> dict[str, Any]:
+    def _keys(self) -> dict[str, Any]:
         points = [
             {"mu": x.mu, "CLs_obs": x.cls[0].value, "CLs_obs_error": x.cls[0].error}
             | {"CLs_obs_is_bound": x.cls[0].is_bound, "toys": x.counts.total}
             for x in self.points
         ]
-        return super().to_dict() | plain(
+        return super()._keys() | plain(
             {
                 "limit_obs_error": self.error,
                 "limit_exp_error": self.expected_errors,
@@ -72,8 +75,8 @@ class ToyLimit(UpperLimit):
             }
         )
 
-    def table(self) -> Table:
-        title, header, rows, notes = super().table()
+    def _table(self) -> Table:
+        title, header, rows, notes = super()._table()
         errors = (self.error, *self.expected_errors)
         texts = (f"{error:.2g}" if math.isfinite(error) else None for error in errors)
         rows = [(*row, text) for row, text in zip(rows, texts, strict=True)]
@@ -159,7 +162,9 @@ class _Search:
 
     def _measure(self, plans: Sequence[tuple[float, int]]) -> None:
         search = self.runner.global_search
-        experiments = [Experiment(self.model, mu, self.statistic, search) for mu, _ in plans]
+        low, high = (float(end[0, self.model.poi_index]) for end in self.model.fit_bounds())
+        strengths = [min(max(mu, low), high) for mu, _ in plans]
+        experiments = [Experiment(self.model, mu, self.statistic, search) for mu in strengths]
         sizes = [(count, self._background_toys(count)) for _, count in plans]
         stream = self.first_stream + len(self.points)
         pairs = run_experiments(self.runner, experiments, sizes, stream)
@@ -174,31 +179,21 @@ class _Search:
 def toy_limit(
     model: Model,
     cl: float,
+    quantiles: tuple[float, ...],
     toys: int,
     runner: ToyRunner,
-    *,
-    quantiles: Sequence[float] | None = None,
-    statistic: ExclusionStatistic = "qtilde",
-    expected: Expectation = "postfit",
-    precision: float | None = None,
-    max_toys: int | None = None,
+    statistic: ExclusionStatistic,
+    method: Method,
+    precision: float | None,
+    max_toys: int | None,
 ) -> ToyLimit:
     """Return the first values of the POI at which CLs from toys falls to 1 − cl."""
-    check_choice(statistic, ExclusionStatistic, "a statistic for upper limits")
     check_count(toys)
-    quantiles = checked_quantiles(cl, quantiles)
     precision, budget = _checked_effort(toys, precision, max_toys)
-    first = asymptotic_limit(
-        model,
-        cl,
-        quantiles=quantiles,
-        statistic="q" if statistic == "q" else "qtilde",
-        expected=expected,
-        global_search=runner.global_search,
-    )
+    first = computed_limit(model, cl, method, quantiles)
     guesses = dict(enumerate((first.observed, *first.expected)))
     jobs = [(model, guesses)]
-    if expected == "prefit":
+    if method.expected == "prefit":
         blind = blinded(model)
         jobs = [(model, {0: guesses.pop(0)}), (blind, guesses)]
     searches = [
@@ -227,7 +222,9 @@ def toy_limit(
         second_minimum=tuple(
             sorted(set(first.second_minimum).union(*(s.rivals for s in searches)))
         ),
-        notes=_notes(crossings, precision, counts),
+        at_bound=first.at_bound,
+        notes=_notes(crossings, precision, counts) + bound_note(first.at_bound),
+        conventional=first.conventional or first,  # type: ignore[arg-type]
         error=crossings[0].error,
         expected_errors=tuple(crossing.error for crossing in crossings[1:]),
         statistic=statistic,

@@ -6,9 +6,10 @@ import math
 from dataclasses import dataclass, field, fields
 from typing import Any
 
-from histforge.inference.asymptotics import CLs, Discovery, cls_results
-from histforge.inference.hypothesis import Expectation, asimov_data, check_choice, check_strength
-from histforge.inference.limits import SIGMA_QUANTILES
+from histforge.inference.arguments import SIGMA_QUANTILES, Expectation
+from histforge.inference.p_values import cls_results
+from histforge.inference.results import CLs, Discovery
+from histforge.inference.statistics import blinded
 from histforge.inference.toys.ensemble import ToyRunner, check_count
 from histforge.inference.toys.experiment import (
     DiscoveryStatistic,
@@ -16,7 +17,7 @@ from histforge.inference.toys.experiment import (
     Experiment,
     run_experiments,
 )
-from histforge.inference.toys.tails import Pair, Probability, ToyCounts, bound_note, significance
+from histforge.inference.toys.tails import Pair, Probability, ToyCounts, significance, tail_note
 from histforge.model import Model
 from histforge.result import Table, plain
 
@@ -58,17 +59,17 @@ class ToyCLs(_FromToys, CLs):
     expected_errors: tuple[float, ...]
     expected_is_bound: tuple[bool, ...]
 
-    def to_dict(self) -> dict[str, Any]:
+    def _keys(self) -> dict[str, Any]:
         own = {
             "CLs_obs_error": self.error,
             "CLs_obs_is_bound": self.is_bound,
             "CLs_exp_error": self.expected_errors,
             "CLs_exp_is_bound": self.expected_is_bound,
         }
-        return super().to_dict() | plain(own | self._toy_keys())
+        return super()._keys() | plain(own | self._toy_keys())
 
-    def table(self) -> Table:
-        table = super().table()
+    def _table(self) -> Table:
+        table = super()._table()
         rows = [(row[0], str(each)) for row, each in zip(table.rows, self._all(), strict=True)]
         return table._replace(title=f"{table.title}, from {self.toys} toys each", rows=rows)
 
@@ -88,7 +89,7 @@ class ToyDiscovery(_FromToys, Discovery):
     expected_error: float
     expected_is_bound: bool
 
-    def to_dict(self) -> dict[str, Any]:
+    def _keys(self) -> dict[str, Any]:
         own = {
             "q": self.distributions.observed,
             "p0_error": self.error,
@@ -96,10 +97,10 @@ class ToyDiscovery(_FromToys, Discovery):
             "p0_exp_error": self.expected_error,
             "p0_exp_is_bound": self.expected_is_bound,
         }
-        return super().to_dict() | plain(own | self._toy_keys())
+        return super()._keys() | plain(own | self._toy_keys())
 
-    def table(self) -> Table:
-        table = super().table()
+    def _table(self) -> Table:
+        table = super()._table()
         pairs = zip(table.rows, self._all(), strict=True)
         rows = [(row[0], str(each), each.significance_text()) for row, each in pairs]
         return table._replace(title=f"{table.title}, from {self.toys} toys each", rows=rows)
@@ -123,7 +124,6 @@ def toy_cls(
     expected: Expectation = "postfit",
 ) -> ToyCLs:
     """Return CLs at one value of the POI and its band, from so many toys per hypothesis."""
-    check_choice(statistic, ExclusionStatistic, "a statistic for upper limits")
     experiment, pair, blind, counts = _run(model, mu, toys, runner, statistic, expected, False)
     observed = pair.cls(pair.observed)
     band = blind.band(SIGMA_QUANTILES)
@@ -136,7 +136,7 @@ def toy_cls(
         clsb=pair.null.tail(pair.observed).value,
         clb=pair.alternative.tail(pair.observed).value,
         q=pair.observed,
-        notes=bound_note([observed, *band], toys) + counts.notes(),
+        **experiment.fitter.remarks(0, *tail_note([observed, *band], toys), *counts.notes()),
     )
     return ToyCLs(
         **shared,
@@ -161,7 +161,6 @@ def toy_discovery(
     expected: Expectation = "postfit",
 ) -> ToyDiscovery:
     """Return p0, and its median if the signal has the strength `mu`, from toys."""
-    check_choice(statistic, DiscoveryStatistic, "a statistic for discovery")
     experiment, pair, blind, counts = _run(model, mu, toys, runner, statistic, expected, True)
     observed, median = pair.null.tail(pair.observed), blind.expected(0.5, modified=False)
     return ToyDiscovery(
@@ -172,8 +171,7 @@ def toy_discovery(
         expected_z=significance(median.value),
         log_expected_p0=math.log(median.value),
         best=experiment.best,
-        second_minimum=experiment.fitter.second_minimum(),
-        notes=bound_note([observed, median], toys) + counts.notes(),
+        **experiment.fitter.remarks(0, *tail_note([observed, median], toys), *counts.notes()),
         statistic=statistic,
         toys=int(toys),
         seed=int(runner.seed),
@@ -196,12 +194,10 @@ def _run(
     discovery: bool,
 ) -> tuple[Experiment, Pair, Pair, ToyCounts]:
     """Return the observed experiment, the toys for it and for expected values, and their count."""
-    check_choice(expected, Expectation, "a kind of expectation")
-    check_strength(mu)
     check_count(toys)
     models = [model]
     if expected == "prefit":
-        models.append(model.with_data(asimov_data(model, mu * discovery, expected="prefit")))
+        models.append(blinded(model, mu * discovery))
     experiments = [Experiment(m, mu, statistic, runner.global_search, discovery) for m in models]
     pairs = run_experiments(runner, experiments, [(toys, toys)] * len(models))
     return experiments[0], pairs[0], pairs[-1], ToyCounts.sum(pair.counts for pair in pairs)

@@ -8,8 +8,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from histforge.inference.fitter import Fits, Fitter, twice_difference
-from histforge.inference.hypothesis import out_of_order
+from histforge.inference.basins import Basins
+from histforge.inference.fitter import Fits, Fitter
+from histforge.inference.profile import Profile
 from histforge.solver import Minimum, minimise
 
 # The columns of what a statistic returns. Only `ProfileRatio` has the last.
@@ -31,19 +32,21 @@ class ToyStatistic:
     basins: Tensor | None = None
     tolerance: float = TOLERANCE
 
-    def fit(self, fitter: Fitter, fits: Fits) -> tuple[Minimum, Tensor]:
-        """Return the global minima, and which of them needed a second attempt."""
+    def nearest(self, fitter: Fitter, fits: Fits) -> tuple[Minimum, Tensor]:
+        """Return the local minima, and which of them needed a second attempt."""
         minimum = minimise(fitter.problem(fits), fits.start, tolerance=self.tolerance)
         retried = minimum.value.isnan()
         if len(rows := (~minimum.value.isfinite()).nonzero()[:, 0]):
             cold = fits.rows(rows)._replace(start=fitter.model.init.expand(len(rows), -1))
             minimum[rows] = fitter.run(cold, search=False)
-        fitter.search(fits, minimum)
-        if self.basins is not None and fitter.global_search:
-            rows = torch.arange(len(fits.data), device=fits.data.device)
-            starts = self.basins.repeat(len(rows), 1)
-            fitter.restart(fits, minimum, rows.repeat_interleave(len(self.basins)), starts)
         return minimum, retried
+
+    def profile(self, fitter: Fitter, fits: Fits) -> tuple[Profile, Tensor]:
+        """Return the profile of each toy, and which free fits needed a second attempt."""
+        free, retried = self.nearest(fitter, fits)
+        profile = Profile(fitter, fits, fitter.search(fits, free), Basins(fits.row, self.basins))
+        profile.try_basins()
+        return profile, retried
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -69,41 +72,31 @@ class ProfileRatio(ToyStatistic):
         fits = fits._replace(
             low=self.low.expand_as(fits.start), high=self.high.expand_as(fits.start)
         )
-        free, retried = self.fit(fitter, fits)
-        value = torch.zeros_like(free.value).where(free.value.isfinite(), math.nan)
+        profile, retried = self.profile(fitter, fits)
+        free = profile.free
+        value = torch.zeros_like(free.value)
         # The other rows are 0 whatever a conditional fit would find, unless it finds a new basin.
         needed = ~self._vanishes(free.point) | (free.rival >= 0)
         if len(rows := (needed & free.value.isfinite()).nonzero()[:, 0]):
-            part = free[rows]
-            value[rows], again = self._ratio(fitter, fits.rows(rows), part)
-            free.point[rows] = part.point
+            held = self._held(profile, rows)
+            tested, again = self.nearest(fitter, held)
+            value[rows] = profile.rise(held, profile.lowest(held, tested))
             retried[rows] |= again
+        value = value.masked_fill(self._vanishes(free.point) & value.isfinite(), 0.0)
+        value = value.where(free.value.isfinite(), math.nan)
         return torch.cat([torch.stack([value, retried], 1), free.point[:, self.columns]], 1)
 
     def _vanishes(self, point: Tensor) -> Tensor:
         best = point[:, self.columns]
         return (best >= self.values if self.one_sided else best == self.values).all(1)
 
-    def _ratio(self, fitter: Fitter, fits: Fits, free: Minimum) -> tuple[Tensor, Tensor]:
-        """Return the statistic and the retries, and mend in place a free fit that is beaten."""
-        start = free.point
+    def _held(self, profile: Profile, rows: Tensor) -> Fits:
+        start = profile.free.point[rows]
         if self.slope is not None:
             start = torch.addmm(start, self.values - start[:, self.columns], self.slope)
-        low, high = (
-            bound.index_copy(0, self.columns, self.values).expand_as(start)
-            for bound in (self.low, self.high)
-        )
-        held = fits._replace(start=start, low=low, high=high)
-        tested, retried = self.fit(fitter, held)
-        beaten = out_of_order(tested.value + self.tolerance, free.value)
-        if len(rows := (beaten | (tested.rival >= 0)).nonzero()[:, 0]):
-            moved = fitter.restart(fits, free, rows, tested.point[rows])
-            if len(moved):
-                fitter.restart(held, tested, moved, free.point[moved])
-        if len(rows := out_of_order(tested.value + self.tolerance, free.value).nonzero()[:, 0]):
-            free[rows] = fitter.run(fits.rows(rows)._replace(start=tested.point[rows]))
-        value = twice_difference(tested.value, free.value)
-        return value.masked_fill(self._vanishes(free.point) & value.isfinite(), 0.0), retried
+        start[:, self.columns] = self.values
+        held = torch.zeros_like(self.low, dtype=torch.bool).index_fill_(0, self.columns, True)
+        return profile.holding(rows, held, start)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -121,16 +114,16 @@ class SimpleRatio(ToyStatistic):
 
     def __call__(self, fitter: Fitter, data: Tensor) -> Tensor:
         model = fitter.model
-        fits = fitter.fits(data, self.start[None] if self.profiled else None)
+        fits = fitter.fits(data, self.start[None])
         values, retried = [], torch.zeros_like(data[:, 0], dtype=torch.bool)
         for mu in (self.null, self.alternative):
             held = fits.fixing(model.poi_index, mu)
             if self.profiled:
-                minimum, again = self.fit(fitter, held)
-                values.append(minimum.value)
+                profile, again = self.profile(fitter, held)
+                values.append(profile.free.value)
                 retried |= again
             else:
-                points = held.start.clamp(held.low, held.high)
+                points = model.prefit_point(mu).expand(len(data), -1)
                 chunks = zip(points.split(model.chunk), data.split(model.chunk), strict=True)
                 values.append(torch.cat([model.half_deviance(*chunk) for chunk in chunks]))
         return torch.stack([2 * (values[0] - values[1]), retried], 1)

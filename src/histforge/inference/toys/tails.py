@@ -166,7 +166,7 @@ class Pair(NamedTuple):
         return band[::-1]
 
 
-def bound_note(probabilities: Sequence[Probability], toys: int) -> tuple[str, ...]:
+def tail_note(probabilities: Sequence[Probability], toys: int) -> tuple[str, ...]:
     """Return the sentence that tells of bounds, if there are any."""
     if not any(each.is_bound for each in probabilities):
         return ()

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+import math
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from histforge.errors import InputError
 from histforge.formats.names import as_names
 from histforge.model.base import Model
 from histforge.model.binned import BinnedModel
+from histforge.model.channels import ChannelModel
 from histforge.model.combination.merge import merge_binned
 from histforge.model.combination.model import CombinedModel
-from histforge.model.combination.naming import name_parts
+from histforge.model.combination.naming import Part, name_parts
 
 
 def combine_models(
@@ -37,8 +39,23 @@ def combine_models(
     binned = [part for part in parts if type(part.model) is BinnedModel]
     others = [part for part in parts if type(part.model) is not BinnedModel]
     if not others:
-        return merge_binned(binned, poi).model
-    return CombinedModel([merge_binned(binned, poi), *others] if binned else others, poi)
+        model = merge_binned(binned, poi).model
+    else:
+        model = CombinedModel([merge_binned(binned, poi), *others] if binned else others, poi)
+    return model.with_parameters(bounds=_bounds_by_user(parts, model))
+
+
+def _bounds_by_user(parts: Sequence[Part], model: Model) -> dict[str, tuple[float, float]]:
+    """Return the bounds that the user has set, which no other model's search range may narrow."""
+    bounds: dict[str, tuple[float, float]] = {}
+    for part in parts:
+        for name in map(part.names.__getitem__, part.model.bounded_by_user):
+            low, high = float(model.low[0, model.names.index(name)]), math.inf
+            for other in (other for other in parts if name in other.names.values()):
+                column = list(other.names.values()).index(name)
+                high = min(high, float(other.model.fit_bounds()[1][0, column]))
+            bounds[name] = low, high
+    return bounds
 
 
 def _labelled(given: tuple[Any, ...]) -> dict[str, Model]:
@@ -53,11 +70,11 @@ def _labelled(given: tuple[Any, ...]) -> dict[str, Model]:
             raise InputError.of(f"{label!r} is a {type(model).__name__}, not a model", remedy)
         if model.members > 1:
             raise InputError.of(f"{label!r} stands for many signals", "Combine one at a time")
-        if model.poi and model.poi not in model.names:
-            raise InputError.of(
-                f"{label!r} lacks its POI {model.poi!r}, so it has no signal",
-                'Apply its signal patch, or compile it with poi="" if it only measures backgrounds',
-            )
+        # A part with no signal may join, but not one whose signal has a misspelt name.
+        spec = model.spec if isinstance(model, ChannelModel) else None
+        if spec and model.poi not in model.names and (near := spec.near_poi()):
+            cause = f"{label!r} lacks its POI {model.poi!r}"
+            raise InputError.of(cause, f"Did you mean {near!r}? Name it with poi=")
     if len(devices := {str(model.device) for model in items.values()}) > 1:
         cause = f"the models are on different devices: {', '.join(sorted(devices))}"
         raise InputError.of(cause, "Make them all on one")

@@ -60,6 +60,7 @@ class CombinedModel(Model):
         self.parts, self.groups, self._kept = tuple(parts), joint_groups(parts), self._index(kept)
         self.chunk = min(part.model.chunk for part in parts)
         self.unimodal = all(part.model.unimodal for part in parts)
+        self.can_floor = any(part.model.can_floor for part in parts)
         self.asimov_is_best_fit = all(part.model.asimov_is_best_fit for part in parts)
 
         column_of = {name: column for column, name in enumerate(self.names)}
@@ -149,6 +150,24 @@ class CombinedModel(Model):
         pairs = zip(self.parts, model.places, strict=True)
         model.parts = tuple(part._replace(model=place.model) for part, place in pairs)
         return model
+
+    def floor_cost(self, theta: Tensor, data: Tensor) -> Tensor:
+        costs = [place.model.floor_cost(*own) for place, *own in self.split(theta, data)]
+        return torch.stack(costs).sum(0)
+
+    def curved_parameters(self) -> Tensor:
+        curved = torch.zeros_like(self.fixed[0])
+        for place in self.places:
+            curved[place.columns] |= place.model.curved_parameters()
+        return curved
+
+    def constraint_centres(self) -> Tensor:
+        centres = self.init.clone()
+        for place in self.places:
+            model, priors = place.model, place.model.priors()
+            own = self._index([i for i, name in enumerate(model.names) if name in priors])
+            centres[:, place.columns[own]] = model.constraint_centres()[:, own]
+        return centres
 
     def priors(self) -> dict[str, tuple[float, float]]:
         return {

@@ -56,7 +56,7 @@ class SimplifiedExpansion(DenseExpansion):
         else:
             residual = (total - self._counts) @ model.whitening.T
             value, slope, weight = residual.square().sum(1) / 2, residual @ model.whitening, None
-        by_background, by_t = slope, slope * bend if model.curved else None
+        by_background, by_t = slope, slope * bend if model.is_curved else None
         if penalty is not None and own.shape[1]:
             cost, force, stiffness = self._background_penalty(penalty)
             if cost.any() or force.any():
@@ -105,7 +105,7 @@ class SimplifiedExpansion(DenseExpansion):
     def restarts(self, low: Tensor, high: Tensor, thorough: Tensor) -> Restarts | None:
         """Try the other branches of curves that turn back."""
         model, curve = self.model, self.model.spec.background.curve
-        if not model.curved or curve == "barlow":
+        if not model.is_curved or curve == "barlow":
             return None
         jump = other_branches(curve, self._t, *model.coefficients[1:]) - self._t
         attempt, owner, bin_ = jump.isfinite().nonzero().unbind(1)

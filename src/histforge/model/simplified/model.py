@@ -60,11 +60,12 @@ class SimplifiedModel(ChannelModel):
         self.coefficients = self.tensor(background.coefficients).unbind()
         self.whitening = self.tensor(background.whitening) if background.gaussian else None
         centre, _, bend = self.coefficients
-        self.curved = bool(bend.any())
+        self.is_curved = bool(bend.any())
         self.scale = centre.abs() + self.curve(torch.ones_like(centre), *self.coefficients)[1].abs()
         self.inequality_count = 0 if background.gaussian else self.bins + self._sizes[1]
-        if background.curve == "quadratic" and self.curved and not background.moves_auxiliary:
+        if background.curve == "quadratic" and self.is_curved and not background.moves_auxiliary:
             self._start_at_mean()
+        self._mean = self.init[:, self._sizes[0] :].clone()
         self.kinks = self._find_kinks()
         entries = (self.bins + len(self.names)) * max(len(self.names), 1)
         self.chunk = max(1, _CHUNK_ENTRIES[self.device.type] // entries)
@@ -171,6 +172,15 @@ class SimplifiedModel(ChannelModel):
         view = copy.copy(self)
         view.signal = self.signal.select(members)
         return view
+
+    def curved_parameters(self) -> Tensor:
+        return torch.zeros_like(self.fixed[0])
+
+    def constraint_centres(self) -> Tensor:
+        nuisances = self.split_data(self.observed)[1]
+        if not self.asimov_is_best_fit:  # Spey's convention has its own expectation before a fit.
+            nuisances = self._mean
+        return torch.cat([self.split_parameters(self.init)[0], nuisances], 1)
 
     def priors(self) -> dict[str, tuple[float, float]]:
         centres = self.split_data(self.observed[0])[1].tolist()

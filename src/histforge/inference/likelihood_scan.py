@@ -14,8 +14,7 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from histforge.errors import InputError, suggest
-from histforge.inference.best_fit import BestFit, Bounds, share_basins
-from histforge.inference.fitter import twice_difference
+from histforge.inference.best_fit import BestFit, Bounds
 from histforge.inference.grids import Array, check_points, checked_axis, neighbours
 from histforge.inference.interval_ends import interval_ends
 from histforge.inference.intervals import ONE_SIGMA, significance_of
@@ -169,7 +168,7 @@ def likelihood_scan(
     given, count = _checked_grid(names, values, ranges, points)
     with model.running():
         best, index = BestFit(model, bounds, global_search, columns), index_tensor(model, columns)
-        frozen = mask_of(model, freeze).index_fill(0, index, False) & best.free
+        frozen = mask_of(model, freeze).index_fill(0, index, False) & best.floating
         for name, column in zip(names, columns, strict=True):
             if name in given:
                 best.check_range(column, given[name])
@@ -231,7 +230,5 @@ def _profile(best: BestFit, columns: Tensor, axes: Sequence[Array], frozen: Tens
     grid = np.stack(np.meshgrid(*axes, indexing="ij"), -1).reshape(-1, len(axes))
     fits = best.predicted(columns.expand(len(grid), -1), best.model.tensor(grid))
     fits = best.held((fits.low == fits.high) | frozen, best.point.where(frozen, fits.start))
-    minimum = best.fitter.run(fits)
     rows = torch.arange(len(grid), device=columns.device).view(shape)
-    share_basins(best.fitter, fits, minimum, neighbours(rows))
-    return twice_difference(best.checked(fits, minimum).value, best.value).view(shape)
+    return best.rise(fits, best.lowest(fits, neighbours=neighbours(rows))).view(shape)
