@@ -185,7 +185,7 @@ def test_a_batch_gives_what_its_members_give_alone(make, seed, device):
     model.chunk = 2
     with model.running():
         hypothesis = Hypothesis(model, 1.0)
-        hypothesis.search()
+        hypothesis.start_over(global_search=True)
         tests = cls_results(hypothesis)
         search = LimitSearch(hypothesis, 0.95, SIGMA_QUANTILES)
         limits = search.results() if make is plain_spec else []

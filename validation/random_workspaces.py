@@ -10,37 +10,19 @@ from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
 
 import numpy as np
-import torch
 
 import histforge as hf
-from histforge.inference.fitter import Fitter, join
-from histforge.solver import minimise
 from tests.workspaces import random_workspace
+from validation.random_starts import lowest_of_random_starts
 
 STARTS = 50
 
 
 def lower_minima(model, result, seed):
     """Return the fits of a CLs result in which random starts find a lower minimum."""
-    asimov, column = hf.asimov_data(model), model.poi_index
-    with model.running():
-        fitter = Fitter(model)
-        observed = fitter.fits()
-        fits = join(
-            observed.fixing(column, 0.0),
-            observed.within(column, 0.0, math.inf),
-            observed.fixing(column, 1.0),
-            fitter.fits(asimov).fixing(column, 1.0),
-        )
-        noise = model.tensor(
-            np.random.default_rng(seed).normal(size=(4 * STARTS, len(model.names)))
-        )
-        starts = torch.where(model.init == 0, 1.2 * noise, (0.2 * noise).exp())
-        starts[:, column] = (result.best or 1.0) * noise[:, column].exp()
-        found = minimise(fitter.problem(fits), starts, torch.arange(4).repeat_interleave(STARTS))
-        lowest = found.value.nan_to_num(math.inf, math.inf).view(4, STARTS).amin(1).tolist()
-    pairs = zip(result.half_deviance.items(), lowest, strict=True)
-    return [fit for (fit, ours), theirs in pairs if theirs < ours - 1e-4 - 1e-8 * abs(theirs)]
+    theirs, _ = lowest_of_random_starts(model, 1.0, seed, STARTS, spread=(1.2, 1.2))
+    ours = result.half_deviance
+    return [fit for fit in ours if theirs[fit] < ours[fit] - 1e-4 - 1e-8 * abs(theirs[fit])]
 
 
 def shuffled(document, seed):
@@ -111,9 +93,9 @@ def check(seed):
     return faults
 
 
-def main(count=2000, first=0):
+def main(count=2000, first=0, workers=None):
     totals = Counter()
-    with ProcessPoolExecutor() as pool:
+    with ProcessPoolExecutor(workers) as pool:
         for seed, faults in enumerate(
             pool.map(check, range(first, first + count), chunksize=5), first
         ):

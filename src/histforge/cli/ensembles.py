@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import wraps
 from typing import Any
 
 import click
+from click.core import ParameterSource
 
 import histforge as hf
 from histforge.cli.measuring import measures, parameter_option, plots
@@ -24,8 +26,10 @@ from histforge.cli.output import prints_result
 from histforge.result import Result
 
 
-def toy_options(count_help: str, count: int | None = None) -> Callable[[Command], Command]:
-    """Return what adds `toys`, `seed`, `workers` and `scheduler` to a command."""
+def toy_options(
+    count_help: str, count: int | None = None, where: bool = True
+) -> Callable[[Command], Command]:
+    """Return what adds `toys` and `seed`, and if `where`, `workers` and `scheduler`."""
     options = (
         click.option("--scheduler", metavar="ADDRESS", help="Fit the toys on this Dask cluster."),
         click.option("--workers", type=int, help="Processes for the toys. [default: as needed]"),
@@ -36,9 +40,41 @@ def toy_options(count_help: str, count: int | None = None) -> Callable[[Command]
     )
 
     def decorate(command: Command) -> Command:
-        for option in options:
+        for option in options if where else options[2:]:
             command = option(command)
         return command
+
+    return decorate
+
+
+def calculator_options(*for_toys: str) -> Callable[[Command], Command]:
+    """Return what adds --calctype, and refuses the options of toys where there are none.
+
+    Args:
+        for_toys: Which of "plot", "workers" and "scheduler" are options of toys in this command.
+    """
+    names = ("toys", "seed", "precision", "max_toys", *for_toys)
+
+    def decorate(command: Command) -> Command:
+        @wraps(command)
+        def choosing(**options: Any) -> Any:
+            context, calctype = click.get_current_context(), options["calctype"]
+            if calctype == "asymptotics" or (calctype == "auto" and options["toys"] is None):
+                for option in context.command.params:
+                    source = context.get_parameter_source(option.name or "")
+                    if option.name in names and source is not ParameterSource.DEFAULT:
+                        raise click.UsageError(f"{option.opts[0]} needs --calctype toybased")
+            return command(**options)
+
+        calctype = click.option(
+            "--calctype",
+            type=click.Choice(["auto", "asymptotics", "toybased"]),
+            default="auto",
+            help="auto uses the formulae unless nearly empty bins matter, or --ntoys is given.",
+            show_default=True,
+        )
+        text = "Toys per hypothesis; in a scan, the most that a point gets. [default: 2000]"
+        return calctype(toy_options(text, where="workers" in for_toys)(choosing))
 
     return decorate
 

@@ -3,21 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import wraps
 from typing import Any
 
 import click
-from click.core import ParameterSource
 
 import histforge as hf
-from histforge.cli.ensembles import expected_option, toy_options
+from histforge.cli.ensembles import calculator_options, expected_option
 from histforge.cli.measuring import plots
 from histforge.cli.options import Command, conventional_option, numbers, search_option, takes_model
 from histforge.cli.output import prints_result
 from histforge.result import Result
 
-_DEFAULT_TOYS = 2000
-_TOY_OPTIONS = ("toys", "seed", "workers", "scheduler", "precision", "max_toys", "plot")
+_calculator = calculator_options("plot", "workers", "scheduler")
 
 
 def _statistic(*names: str) -> Callable[[Command], Command]:
@@ -29,30 +26,6 @@ def _statistic(*names: str) -> Callable[[Command], Command]:
         help="The last two need toys.",
         show_default=True,
     )
-
-
-def _calculator(command: Command) -> Command:
-    """Add --calctype, and refuse the options of toys where there are none."""
-
-    @click.option(
-        "--calctype",
-        type=click.Choice(["asymptotics", "toybased"]),
-        help="[default: asymptotics, unless --ntoys is given]",
-    )
-    @toy_options(f"Toys per hypothesis. [default: {_DEFAULT_TOYS}]")
-    @wraps(command)
-    def choosing(calctype: str | None, **options: Any) -> Any:
-        context = click.get_current_context()
-        if calctype == "toybased" and options["toys"] is None:
-            options["toys"] = _DEFAULT_TOYS
-        if calctype == "asymptotics" or options["toys"] is None:
-            for option in context.command.params:
-                source = context.get_parameter_source(option.name or "")
-                if option.name in _TOY_OPTIONS and source is not ParameterSource.DEFAULT:
-                    raise click.UsageError(f"{option.opts[0]} needs --calctype toybased")
-        return command(**options)
-
-    return choosing
 
 
 @click.command()

@@ -7,6 +7,7 @@ from typing import Any
 import click
 
 import histforge as hf
+from histforge.cli.ensembles import calculator_options
 from histforge.cli.measuring import measures, parameter_option, plots
 from histforge.cli.options import conventional_option, numbers, search_option, takes_model
 from histforge.cli.output import prints_result
@@ -71,6 +72,7 @@ def two_sided(model: hf.Model, mu: float | None, at: tuple[str, ...], **options:
 @click.option("--expected", type=click.Choice(["postfit", "prefit"]), default="postfit")
 @search_option
 @conventional_option
+@calculator_options("workers", "scheduler")
 def cls_curve(model: hf.Model, **options: Any) -> Result:
     """Compute CLs and its band as a function of the POI."""
     return hf.cls_curve(model, **options)

@@ -10,6 +10,7 @@ from urllib.parse import urlsplit
 import click
 
 import histforge as hf
+from histforge.cli.ensembles import calculator_options
 from histforge.cli.measuring import plots
 from histforge.cli.options import (
     Command,
@@ -72,6 +73,7 @@ def _plane_options(command: Command) -> Command:
 @click.option("--expected", type=click.Choice(["postfit", "prefit"]), default="postfit")
 @search_option
 @conventional_option
+@calculator_options()
 @click.option(
     "--region",
     multiple=True,

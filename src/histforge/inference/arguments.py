@@ -13,6 +13,7 @@ from histforge.model import Model
 
 Statistic = Literal["qtilde", "q", "q0", "t"]
 UpperStatistic = Literal["qtilde", "q"]
+Calctype = Literal["auto", "asymptotics", "toybased"]
 Expectation = Literal["postfit", "prefit"]
 
 SIGMAS = (-2.0, -1.0, 0.0, 1.0, 2.0)

@@ -8,7 +8,7 @@ from __future__ import annotations
 import math
 
 from torch import Tensor
-from torch.special import erfcx, log_ndtr
+from torch.special import erfcx, log_ndtr, ndtri
 
 from histforge.inference.arguments import SIGMAS
 
@@ -32,3 +32,10 @@ def log_band(q_asimov: Tensor) -> Tensor:
     """Return the expected ln CLs at each of `SIGMAS`, along a new last axis."""
     sigmas = q_asimov.new_tensor(SIGMAS)
     return log_ndtr(sigmas - q_asimov.sqrt().unsqueeze(-1)) - log_ndtr(sigmas)
+
+
+def significance_of_log(log_p: Tensor) -> Tensor:
+    """Return the Z with Φ(−Z) = p, from ln p."""
+    square = -2 * log_p
+    far_out = (square - (2 * math.pi * square).log()).sqrt()
+    return far_out.where(log_p < -600, 0.0 - ndtri(log_p.exp()))

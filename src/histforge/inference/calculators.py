@@ -11,14 +11,14 @@ from typing import TypeVar
 
 from histforge.errors import FitError, InputError
 from histforge.inference.arguments import (
+    Calctype,
     Expectation,
-    Statistic,
     check_choice,
     check_model,
     check_strength,
     checked_quantiles,
 )
-from histforge.inference.conventional import Method
+from histforge.inference.conventional import ASK_FOR_TOYS, Method, chosen_method
 from histforge.inference.formulae import computed_cls, computed_discovery, computed_limit
 from histforge.inference.results import CLs, Discovery, PoiResult, UpperLimit
 from histforge.inference.toys.ensemble import ToyRunner
@@ -29,8 +29,6 @@ from histforge.model import Model
 
 R = TypeVar("R", bound=PoiResult)
 
-_ASK_FOR_TOYS = "Give toys=N, or --calctype toybased"
-
 
 def cls(
     model: Model,
@@ -39,6 +37,7 @@ def cls(
     statistic: ExclusionStatistic = "qtilde",
     expected: Expectation = "postfit",
     global_search: bool = True,
+    calctype: Calctype = "auto",
     conventional: bool = False,
     toys: int | None = None,
     seed: int = 0,
@@ -54,9 +53,11 @@ def cls(
             nominal values ("lep") or fitted ("tevatron").
         expected: Whether the band is for the background fitted to the data, or the nominal one.
         global_search: False keeps the minimum nearest each start, as other tools do.
+        calctype: "auto" uses the asymptotic formulae unless nearly empty bins carry the
+            sensitivity, and then sums over the counts. "asymptotics" and "toybased" force a method.
         conventional: Compute only what pyhf and Combine would: the asymptotic formulae at the
             minima nearest the start.
-        toys: How many to draw under each hypothesis, in place of the asymptotic formulae. The
+        toys: How many to draw under each hypothesis, by default 2000. It implies "toybased". The
             result is then a `ToyCLs`, which adds Monte Carlo errors.
         seed: With the model, it alone decides the toys.
         workers: How many local processes fit the toys. By default a long job uses every core.
@@ -65,7 +66,7 @@ def cls(
     check_model(model)
     check_strength(mu)
     check_choice(statistic, ExclusionStatistic, "a statistic for upper limits")
-    method = _method(statistic, expected, global_search, conventional, toys)
+    method, toys = chosen_method(statistic, expected, global_search, calctype, conventional, toys)
     if toys is None:
         return computed_cls(model, mu, method)
     runner = ToyRunner(seed, global_search, workers, executor, scheduler)
@@ -81,6 +82,7 @@ def upper_limit(
     statistic: ExclusionStatistic = "qtilde",
     expected: Expectation = "postfit",
     global_search: bool = True,
+    calctype: Calctype = "auto",
     conventional: bool = False,
     toys: int | None = None,
     seed: int = 0,
@@ -102,12 +104,12 @@ def upper_limit(
     check_model(model)
     quantiles = checked_quantiles(cl, quantiles)
     check_choice(statistic, ExclusionStatistic, "a statistic for upper limits")
-    method = _method(statistic, expected, global_search, conventional, toys)
+    method, toys = chosen_method(statistic, expected, global_search, calctype, conventional, toys)
     if toys is not None:
         runner = ToyRunner(seed, global_search, workers, executor, scheduler)
         return toy_limit(model, cl, quantiles, toys, runner, statistic, method, precision, max_toys)
     if precision is not None or max_toys is not None:
-        raise InputError.of("precision and max_toys apply to toys only", _ASK_FOR_TOYS)
+        raise InputError.of("precision and max_toys apply to toys only", ASK_FOR_TOYS)
     return computed_limit(model, cl, method, quantiles)
 
 
@@ -118,6 +120,7 @@ def discovery(
     statistic: DiscoveryStatistic = "q0",
     expected: Expectation = "postfit",
     global_search: bool = True,
+    calctype: Calctype = "auto",
     conventional: bool = False,
     toys: int | None = None,
     seed: int = 0,
@@ -134,9 +137,8 @@ def discovery(
     check_model(model)
     check_strength(mu)
     check_choice(statistic, DiscoveryStatistic, "a statistic for discovery")
-    method = replace(
-        _method(statistic, expected, global_search, conventional, toys), statistic="q0"
-    )
+    method, toys = chosen_method(statistic, expected, global_search, calctype, conventional, toys)
+    method = replace(method, statistic="q0")
     if toys is None:
         return computed_discovery(model, mu, method)
     runner = ToyRunner(seed, global_search, workers, executor, scheduler)
@@ -144,21 +146,7 @@ def discovery(
     return _with_conventional(result, partial(computed_discovery, model, mu), method)
 
 
-def _method(
-    statistic: str, expected: Expectation, global_search: bool, conventional: bool, toys: int | None
-) -> Method:
-    """Return the method, or with toys the one that stands beside them."""
-    if statistic in ("lep", "tevatron") and toys is None:
-        raise InputError.of(f"the statistic {statistic!r} needs toys", _ASK_FOR_TOYS)
-    if conventional and toys is not None:
-        raise InputError.of("the conventional result uses no toys", "Ask for one or the other")
-    kind: Statistic = "q" if statistic == "q" else "qtilde"
-    return Method(
-        statistic=kind, expected=expected, global_search=global_search and not conventional
-    )
-
-
 def _with_conventional(result: R, compute: Callable[[Method], PoiResult], method: Method) -> R:
     with suppress(FitError):
-        return result.beside(compute(replace(method, global_search=False)))
+        return result.beside(compute(method.conventional))
     return result

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from concurrent.futures import Executor
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,6 +13,8 @@ import torch
 from numpy.typing import ArrayLike
 
 from histforge.inference.arguments import (
+    SIGMA_QUANTILES,
+    Calctype,
     Expectation,
     UpperStatistic,
     check_choice,
@@ -20,12 +23,15 @@ from histforge.inference.arguments import (
     checked_quantiles,
 )
 from histforge.inference.asymptotics import log_band, log_tails
-from histforge.inference.conventional import Method, calculate, only
+from histforge.inference.conventional import Method, calculate, chosen_method, only
 from histforge.inference.formulae import computed_limit
 from histforge.inference.grids import Array, check_points, checked_axis, neighbours
 from histforge.inference.hypothesis import Hypothesis
 from histforge.inference.results import PoiResult, UpperLimit
 from histforge.inference.statistics import check_within_bounds, one_sided
+from histforge.inference.toys.ensemble import ToyRunner
+from histforge.inference.toys.limits import toy_limit
+from histforge.inference.toys.p_values import toy_cls
 from histforge.model import Model
 from histforge.result import SIGMA_LABELS, Table
 from histforge.solver import Minimum
@@ -77,7 +83,13 @@ def cls_curve(
     statistic: UpperStatistic = "qtilde",
     expected: Expectation = "postfit",
     global_search: bool = True,
+    calctype: Calctype = "auto",
     conventional: bool = False,
+    toys: int | None = None,
+    seed: int = 0,
+    workers: int | None = None,
+    executor: Executor | None = None,
+    scheduler: str | None = None,
 ) -> CLsCurve:
     """Return CLs and its band on a grid of the POI, with the limits.
 
@@ -93,8 +105,7 @@ def cls_curve(
     for end in () if mu is None else mu[[0, -1]].tolist():
         check_strength(end)
         check_within_bounds(model, end)
-    search = global_search and not conventional
-    method = Method(statistic=statistic, expected=expected, global_search=search)
+    method, toys = chosen_method(statistic, expected, global_search, calctype, conventional, toys)
     limit = computed_limit(model, cl, method)
     if mu is None:
         reach = 1.15 * max(filter(math.isfinite, (limit.observed, *limit.expected)), default=10.0)
@@ -104,9 +115,28 @@ def cls_curve(
         return [_Grid(hypothesis, mu, limit).curves]
 
     (curve,) = only(calculate(model, None, method, readers))
+    if toys is not None:
+        runner = ToyRunner(seed, global_search, workers, executor, scheduler)
+        return _from_toys(model, curve.conventional or curve, toys, runner, method)
     failed = int(np.isnan(curve.observed + curve.expected[:, 2]).sum())
     notes = (f"A fit FAILED at {failed} points, which have no value.",) if failed else ()
     return replace(curve, notes=tuple(dict.fromkeys(limit.notes + curve.notes + notes)))
+
+
+def _from_toys(
+    model: Model, conventional: CLsCurve, toys: int, runner: ToyRunner, method: Method
+) -> CLsCurve:
+    """Return a curve from toys, on the grid of the conventional one."""
+    statistic: Any = method.statistic
+    cl, grid = conventional.limit.cl, conventional.mu
+    limit = toy_limit(model, cl, SIGMA_QUANTILES, toys, runner, statistic, method, None, None)
+    tests = [toy_cls(model, mu, toys, runner, statistic, method.expected) for mu in grid.tolist()]
+    names = ("observed", "expected", "clsb", "clb")
+    curve: Any = {name: np.array([getattr(test, name) for test in tests]) for name in names}
+    notes = tuple(dict.fromkeys(note for each in (limit, *tests) for note in each.notes))
+    remarks: Any = {name: getattr(limit, name) for name in ("poi", "second_minimum", "at_bound")}
+    found = CLsCurve(mu=grid, limit=limit, calctype="toybased", notes=notes, **curve, **remarks)
+    return found.beside(conventional)
 
 
 class _Grid:
@@ -136,12 +166,14 @@ class _Grid:
         q = q.masked_fill((grid == 0) & (statistic == "qtilde"), 0.0)
         log_cls, log_clb = log_tails(q, q_asimov, statistic)
         band = log_band(q_asimov)
+        if counting := hypothesis.counting:
+            rows = (q + q_asimov).isfinite().nonzero()[:, 0]
+            members, rise = torch.zeros_like(rows), profile.rise(fits, minimum)[rows]
+            log_cls[rows], log_clb[rows] = counting.log_cls(members, minimum.point[rows], rise)
+            band[rows] = counting.log_band(members, minimum.point[len(grid) + rows])
         observed, expected, clsb, clb = (
             x.exp().cpu().numpy() for x in (log_cls, band, log_cls + log_clb, log_clb)
         )
-        limit = (
-            self.limit if hypothesis.fitter.global_search else self.limit.conventional or self.limit
-        )
+        limit = (hypothesis.is_conventional and self.limit.conventional) or self.limit
         curve: Any = {"observed": observed, "expected": expected, "clsb": clsb, "clb": clb}
-        remarks = hypothesis.fitter.remarks()
-        return [CLsCurve(poi=limit.poi, mu=self.mu, limit=limit, **curve, **remarks)]
+        return [CLsCurve(mu=self.mu, limit=limit, **curve, **hypothesis.remarks(0))]

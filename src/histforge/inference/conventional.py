@@ -1,7 +1,7 @@
 """The careful answer with the conventional one beside it, from one set of fits.
 
 The conventional answer is read off the minima nearest the start. The global search goes on from
-those, and the careful answer is read off what it leaves.
+those, and the careful answer is read off what it leaves: by sums over the counts, if they are few.
 """
 
 from __future__ import annotations
@@ -10,11 +10,16 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from histforge.errors import FitError
-from histforge.inference.arguments import Expectation, Statistic, check_choice
+from histforge.errors import FitError, InputError
+from histforge.inference.arguments import Calctype, Expectation, Statistic, check_choice
+from histforge.inference.counting import Counting
+from histforge.inference.few_events import rests_on_few_events
 from histforge.inference.hypothesis import Hypothesis
 from histforge.inference.statistics import blinded
 from histforge.model import Model
+
+DEFAULT_TOYS = 2000
+ASK_FOR_TOYS = "Give toys=N, or --calctype toybased"
 
 # One member's results, or why it has none.
 Outcome = tuple[Any, ...] | str
@@ -29,9 +34,43 @@ class Method:
     statistic: Statistic = "qtilde"
     expected: Expectation = "postfit"
     global_search: bool = True
+    calctype: Calctype = "auto"
 
     def __post_init__(self) -> None:
         check_choice(self.expected, Expectation, "a kind of expectation")
+        check_choice(self.calctype, Calctype, "a kind of calculation")
+
+    @property
+    def conventional(self) -> Method:
+        """The same test from the nearest minima and the asymptotic formulae."""
+        return replace(self, global_search=False, calctype="asymptotics")
+
+
+def chosen_method(
+    statistic: str,
+    expected: Expectation,
+    global_search: bool,
+    calctype: Calctype,
+    conventional: bool,
+    toys: int | None,
+) -> tuple[Method, int | None]:
+    """Return the method that a call's arguments ask for, and its number of toys if it has any.
+
+    With toys, the method is the one that guides them.
+    """
+    kind: Statistic = "q" if statistic == "q" else "qtilde"
+    method = Method(
+        statistic=kind, expected=expected, global_search=global_search, calctype=calctype
+    )
+    if calctype == "toybased" and toys is None:
+        toys = DEFAULT_TOYS
+    if toys is None and statistic in ("lep", "tevatron"):
+        raise InputError.of(f"the statistic {statistic!r} needs toys", ASK_FOR_TOYS)
+    if toys is not None and (conventional or calctype == "asymptotics"):
+        raise InputError.of("the asymptotic formulae use no toys", "Ask for one or the other")
+    if toys is not None:
+        return replace(method, calctype="auto"), toys
+    return method.conventional if conventional else method, None
 
 
 def calculate(model: Model, mu: float | None, method: Method, readers: Readers) -> list[Outcome]:
@@ -69,9 +108,14 @@ def _both_ways(
             ]
 
         conventional = read()
-        if not method.global_search or model.unimodal:
+        searches = method.global_search and not model.unimodal
+        few = rests_on_few_events(hypothesis) if method.calctype == "auto" else None
+        if not searches and few is None:
             return conventional, conventional
-        hypothesis.search()
+        hypothesis.start_over(searches)
+        if few is not None:
+            hypothesis.counting = Counting(hypothesis, few)
+            hypothesis.profile.changed(few.repeat(2).nonzero()[:, 0])  # Their limits start again.
         return read(), conventional
 
 

@@ -55,18 +55,16 @@ def covariance_of(hessian: Tensor, free: Tensor, information: Callable[[], Tenso
         information: Gives the Fisher information. A flat direction is null in that to rounding,
             however roughly the fit converged, and a strong correlation is not.
     """
-    size = hessian.diagonal().abs()
-    unit = size.where(size > _NO_CURVATURE, 1.0).rsqrt() * free
-    matrix, pivot = _invert_definite(hessian, free, unit)
-    flat = hessian[:0]
+    matrix, pivot = _invert_definite(hessian, free)
+    flat, unit = hessian[:0], _units(hessian, free)
     if pivot < _SLIGHT:
-        inert = free & (size <= _NO_CURVATURE)
+        inert = free & (hessian.diagonal().abs() <= _NO_CURVATURE)
         flat = _flat_directions(hessian, information(), free & ~inert, unit)
         flat = torch.cat([flat, torch.diag(inert)[inert].to(flat.dtype)])
     if len(flat):
         # With a curvature of 1 added along them the inverse exists, and has a variance of 1 there.
         stiff = flat / unit.where(free, 1.0)
-        matrix, _ = _invert_definite(hessian + stiff.T @ stiff, free, unit)
+        matrix, _ = _invert_definite(hessian + stiff.T @ stiff, free)
         matrix -= (flat * unit).T @ (flat * unit)
     return Covariance(matrix, flat, unit)
 
@@ -83,11 +81,18 @@ def _flat_directions(hessian: Tensor, information: Tensor, free: Tensor, unit: T
     return flat
 
 
-def _invert_definite(hessian: Tensor, free: Tensor, unit: Tensor) -> tuple[Tensor, float]:
-    """Return the inverse of the free block, or NaN, and its least pivot in these units, or 0.
+def _units(hessian: Tensor, free: Tensor) -> Tensor:
+    """Return the factors that make the diagonal ±1 where it is free, and 0 elsewhere."""
+    size = hessian.diagonal().abs()
+    return size.where(size > _NO_CURVATURE, 1.0).rsqrt() * free
+
+
+def _invert_definite(hessian: Tensor, free: Tensor) -> tuple[Tensor, float]:
+    """Return the inverse of the free block, or NaN, and its least pivot in `_units`, or 0.
 
     Rows with nothing right of the diagonal, as most per-bin parameters have, are eliminated first.
     """
+    unit = _units(hessian, free)
     coupled = (hessian != 0).logical_and_(free).triu_(1).any(1)
     alone = ~free | (~coupled & (hessian.diagonal() > _NO_CURVATURE))
     rest = (~alone).nonzero()[:, 0]

@@ -89,9 +89,9 @@ class Fitter:
         columns.sort(key=lambda column: model.names[column] != model.poi)
         return {column: abs(float(model.init[0, column])) or 1.0 for column in columns}
 
-    def start_searching(self) -> None:
-        """Turn the global search on, and forget what the nearest minima had to report."""
-        self.global_search = True
+    def start_over(self, global_search: bool) -> None:
+        """Turn the global search on or off, and forget the failures and the bounds so far."""
+        self.global_search = global_search
         self.failures, self._bounded = [""] * self.model.members, {}
 
     def fits(
@@ -132,6 +132,8 @@ class Fitter:
             return view.expand(point, fits.data.index_select(0, rows), penalty, hint)
 
         def plainly(method: str, rows: Tensor, point: Tensor) -> Tensor:
+            if not len(rows):
+                return point.new_zeros(0)
             # With no Jacobian, more points fit in the cache than in a fit.
             parts = zip(rows.split(4 * model.chunk), point.split(4 * model.chunk), strict=True)
             views = ((model.select(fits.members[x]), at, fits.data[x]) for x, at in parts)

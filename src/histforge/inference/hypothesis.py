@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -30,11 +31,12 @@ class Hypothesis:
     """For every member, the minima at μ = 0, at a tested μ if one is given, and with μ free.
 
     At first they are those nearest the model's starting values, as other tools find them.
-    `search` turns them into the lowest ones.
+    `start_over` turns them into the lowest ones.
 
     Attributes:
         profile: Its rows are each member's data, then each member's Asimov data. Those are the
             alternative's: the tested signal's for "q0", and otherwise the background's.
+        counting: The sums over counts, if some members use them in place of the formulae.
         asimov: The free fit to the Asimov data; `expected` is that of the tested hypothesis.
     """
 
@@ -45,6 +47,8 @@ class Hypothesis:
         self.discovery = statistic == "q0" and mu is not None
         check_within_bounds(model, self.mu or 0.0)
 
+        self.counting: Any = None
+        self.is_conventional = True
         cold = fitter.fits()
         free, background = free_fits(model, cold, statistic), cold.fixing(self.column, 0.0)
         blocks = [free, free._replace(row=free.row + self._size), background]
@@ -73,11 +77,16 @@ class Hypothesis:
         self._renew_asimov_data()
         self._require_solutions()
 
-    def search(self) -> None:
+    def start_over(self, global_search: bool) -> None:
+        """Forget what the nearest minima had to report, and perhaps look for lower ones."""
+        self.fitter.start_over(global_search)
+        self.is_conventional = False
+        if self.fitter.searches:
+            self._search_everywhere()
+        self._require_solutions()
+
+    def _search_everywhere(self) -> None:
         """Look for lower minima in every fit. Those of a background are shared by its signals."""
-        self.fitter.start_searching()
-        if not self.fitter.searches:
-            return self._require_solutions()
         self._search(self._rows_in(_BACKGROUND, members=self._distinct))
         self._copy_background()
         members, rows = self._members, self._rows_in(_FREE, _TESTED)
@@ -96,7 +105,13 @@ class Hypothesis:
             rows = rows[:0]
             if not len(members := self._renew_asimov_data()):
                 break
-        self._require_solutions()
+
+    def remarks(self, member: int, *notes: str) -> dict[str, Any]:
+        """Return the fields that all results have in common, with further notes."""
+        is_counted = self.counting is not None and self.counting.is_chosen[member]
+        calctype = "counting" if is_counted else "asymptotics"
+        common = {"poi": self.fitter.model.poi or "", "calctype": calctype}
+        return common | self.fitter.remarks(member, *notes)
 
     @property
     def best(self) -> Tensor:
@@ -112,6 +127,11 @@ class Hypothesis:
     def asimov_data(self) -> Tensor:
         """Shape (member, datum)."""
         return self._fits.data[self._block(_ASIMOV)]
+
+    @property
+    def asimov_source(self) -> Tensor:
+        """The parameters at which the Asimov data were made."""
+        return self._fits.start[self._block(_ASIMOV)]
 
     @property
     def q(self) -> Tensor:

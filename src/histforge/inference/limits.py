@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.special import ndtri
 
-from histforge.inference.asymptotics import log_tails
+from histforge.inference.asymptotics import log_tails, significance_of_log
 from histforge.inference.crossings import Crossings, Plan
 from histforge.inference.fitter import Fits
 from histforge.inference.hypothesis import Hypothesis
@@ -44,6 +44,7 @@ class LimitSearch(Crossings):
         order = torch.arange(model.members * len(targets), device=model.device)
         self.member, self.is_observed = order // len(targets), order % len(targets) == 0
         target = model.tensor(targets).repeat(model.members)
+        self.share = model.tensor([0.5, *quantiles]).repeat(model.members)
         super().__init__(
             hypothesis.profile,
             column=torch.full_like(order, hypothesis.column),
@@ -71,8 +72,9 @@ class LimitSearch(Crossings):
                 observed=row[0],
                 expected=tuple(row[1:]),
                 quantiles=self.quantiles,
-                poi=fitter.model.poi or "",
-                **fitter.remarks(member, *(text for why, text in reasons.items() if why in ends)),
+                **self.hypothesis.remarks(
+                    member, *(text for why, text in reasons.items() if why in ends)
+                ),
             )
             for member, (row, ends) in enumerate(
                 zip(limits, end.view(members, -1).tolist(), strict=True)
@@ -101,9 +103,32 @@ class LimitSearch(Crossings):
         z, observed = q[:, :size].sqrt(), self.is_observed[searches]
         if len(rise) > size:
             log_cls, _ = log_tails(q[:, size:], q[:, :size][:, observed], statistic)
-            z[:, observed] = _on_median_scale(log_cls).masked_fill(q[:, size:].isinf(), math.inf)
+            own = significance_of_log(log_cls + math.log(0.5))
+            z[:, observed] = own.masked_fill(q[:, size:].isinf(), math.inf)
         log_z = z.clamp(min=1e-9).log()
-        return log_z[0], (log_z[1] - log_z[0]) / _NUDGE
+        log_z, slope = log_z[0], (log_z[1] - log_z[0]) / _NUDGE
+        if self.hypothesis.counting is not None:
+            counted = self.hypothesis.counting.chosen[self.member[searches]] & log_z.isfinite()
+            log_z = log_z.where(~counted, self._counted(searches, counted, fits, minimum))
+            # The sums have no slope of their own, but lie close to the formulae.
+            secant = self.roots.secant(searches, self.target[searches].log() - log_z)
+            slope = secant.where(counted & (secant > 0.2 * slope) & secant.isfinite(), slope)
+        return log_z, slope
+
+    def _counted(self, searches: Tensor, wanted: Tensor, fits: Fits, minimum: Minimum) -> Tensor:
+        """Return the ln z at which the formulae would give the CLs that the sums over counts do."""
+        counting, observed = self.hypothesis.counting, self.is_observed[searches]
+        members, share = self.member[searches], self.share[searches]
+        log_cls = torch.zeros_like(share)
+        if len(rows := (wanted & ~observed).nonzero()[:, 0]):
+            log_cls[rows] = counting.log_expected(members[rows], minimum.point[rows], share[rows])[
+                1
+            ]
+        if len(rows := (wanted & observed).nonzero()[:, 0]):
+            on_data = len(searches) + observed.cumsum(0)[rows] - 1
+            rise = self.profile.rise(fits, minimum)[on_data]
+            log_cls[rows] = counting.log_cls(members[rows], minimum.point[on_data], rise)[0]
+        return (ndtri(share) + significance_of_log(log_cls + share.log())).clamp(min=1e-9).log()
 
     def _parabolic_distance(self) -> Tensor:
         """Return the μ at which the expansion around the Asimov fit reaches each target."""
@@ -134,8 +159,3 @@ class LimitSearch(Crossings):
         events = (self.fitter.model.expected_data(point) - asimov.data).abs().sum(1)[self.member]
         guess = guess.fmax((square / (2 * events)).where(events > 0, 0.0))
         return guess.where((guess > 0) & (guess < 1e30), 1.0)
-
-
-def _on_median_scale(log_cls: Tensor) -> Tensor:
-    """Return the √q on Asimov data at which the median expected CLs would be this one."""
-    return (-2 * log_cls).sqrt().where(log_cls < -600, -ndtri(log_cls.exp() / 2))

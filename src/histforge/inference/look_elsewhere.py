@@ -12,6 +12,7 @@ import numpy as np
 
 from histforge.errors import FitError, InputError, quantity
 from histforge.inference.arguments import check_choice
+from histforge.inference.few_events import rests_on_few_events
 from histforge.inference.grids import Array
 from histforge.inference.toys.ensemble import Ensemble, ToyRunner, check_count
 from histforge.inference.toys.experiment import RESOLUTION, Experiment
@@ -137,14 +138,13 @@ def look_elsewhere(
     with named[name].running():
         points = [each.background[0] for each in experiments.values()]
         family = Family(named, points, [each.function for each in experiments.values()])
-        excess = experiments[name].model.tensor([experiments[name].best])
-        (caveats,) = named[name].notes(experiments[name].background, named[name].observed, excess)
+        is_doubtful = rests_on_few_events(experiments[name].hypothesis) is not None
     (rows,) = runner.run(named[name], [Ensemble(points[0], toys, family, sampler=family.sample)])
     maxima = Distribution.of(rows.max(1), RESOLUTION)
     found, mean = maxima.tail(q0[name]), None
     if method == "upcrossings" and q0[name] > level:
         found, mean = _from_upcrossings(rows[..., VALUE], q0[name], level)
-    notes += [_FEW_EVENTS] * bool(caveats)
+    notes += [_FEW_EVENTS] * is_doubtful
     bounded = {name for each in experiments.values() for name in each.fitter.at_bound()}
     notes += bound_note(sorted(bounded))
     rivals = {rival for each in experiments.values() for rival in each.fitter.second_minimum()}

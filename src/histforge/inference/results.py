@@ -27,6 +27,8 @@ class PoiResult(Result):
     """What every test of the POI reports.
 
     Attributes:
+        calctype: What gave the numbers: "asymptotics" for the formulae, "counting" for sums over
+            the counts of nearly empty bins, or "toybased".
         second_minimum: The parameters in which a fit found more than one minimum.
         at_bound: The parameters that ended on a bound in one of the fits.
         conventional: The same result from the minima nearest the start and the asymptotic
@@ -34,6 +36,7 @@ class PoiResult(Result):
     """
 
     poi: str
+    calctype: str = "asymptotics"
     second_minimum: tuple[str, ...] = ()
     at_bound: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
@@ -55,12 +58,14 @@ class PoiResult(Result):
         """Return the table of the result's own numbers."""
 
     def to_dict(self) -> dict[str, Any]:
-        remarks = {name: getattr(self, name) for name in ("second_minimum", "at_bound", "notes")}
+        names = ("calctype", "second_minimum", "at_bound", "notes")
+        remarks = {name: getattr(self, name) for name in names}
         conventional = self.conventional and self.conventional.to_dict()
         return plain({"poi": self.poi, **self._keys(), **remarks}) | {"conventional": conventional}
 
     def table(self) -> Table:
         title, header, rows, _ = self._table()
+        title += ", from sums over the counts" * (self.calctype == "counting")
         if self.conventional is not None:
             _, names, others, _ = self.conventional._table()
             header = (*header, *(f"conventional {name}" for name in names[1:]))
@@ -78,6 +83,8 @@ class PoiResult(Result):
         changes: dict[str, Any] = {name: getattr(other, name) for name in self._BAND}
         for name in ("second_minimum", "at_bound", "notes"):
             changes[name] = tuple(dict.fromkeys(getattr(self, name) + getattr(other, name)))
+        if other.calctype != "asymptotics":
+            changes["calctype"] = other.calctype
         return replace(self, **changes)
 
 

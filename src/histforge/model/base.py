@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from histforge.errors import InputError, Problem, check_type, explaining_lack_of_memory, suggest
+from histforge.model.probing import find_poisson_data
 from histforge.solver import Expansion, Penalty, autograd_expansion
 from histforge.spec import Parameter
 
@@ -191,14 +192,12 @@ class Model(ABC):
         """Return why the likelihood is zero or a fit ended badly at one point, if known."""
         return ""
 
-    def notes(self, theta: Tensor, data: Tensor, signal: Tensor) -> list[tuple[str, ...]]:
-        """Return caveats on asymptotic results for each row.
-
-        Args:
-            theta: The background-only fit to the data.
-            signal: The value of the POI under test.
-        """
-        return [()] * len(theta)
+    def poisson_data(self) -> Tensor:
+        """Return which data are Poisson counts, shape (datum,). By default `nll` is probed."""
+        point = self.prefit_point(1.0)[:1]
+        uneven = 2 + self.tensor(range(len(self.names))).sin()
+        points = torch.cat([point, point + 0.02 * uneven * point.abs().where(point != 0, 1.0)])
+        return find_poisson_data(self.nll, points, self.expected_data(points))
 
     def poi_problem(self) -> Problem | None:
         """Return why no hypothesis on the parameter of interest can be tested, if so."""

@@ -218,6 +218,10 @@ class BinnedModel(ChannelModel):
             impossible |= expansion.outside
         return expansion.value.masked_fill(impossible, math.inf), expansion.gradient
 
+    def poisson_data(self) -> Tensor:
+        places = torch.arange(self.observed.shape[1], device=self.device)
+        return places < self.bins + len(self.constraints.poisson)
+
     def curved_parameters(self) -> Tensor:
         return self.in_formulas
 

@@ -16,10 +16,7 @@ from torch import Tensor
 
 from histforge.errors import InputError, Problem
 from histforge.model.base import Model
-from histforge.model.terms import NO_RATE
 from histforge.spec import Parameter, Spec
-
-FEW_EVENTS = 3.0
 
 
 class ChannelModel(Model):
@@ -77,25 +74,6 @@ class ChannelModel(Model):
 
     def poi_problem(self) -> Problem | None:
         return self._poi_problem
-
-    def notes(self, theta: Tensor, data: Tensor, signal: Tensor) -> list[tuple[str, ...]]:
-        background = self.rates(theta).clamp(min=0)
-        tested = theta.clone()
-        tested[:, self.poi_index] = signal
-        change = (self.rates(tested) - background).abs()
-        # Each bin's share of the sensitivity. Together the bins that matter must have events.
-        share = change * change / (background + change / 2 + NO_RATE)
-        matters = share >= 0.1 * share.amax(1, keepdim=True)
-        events = (background * matters).sum(1).where(change.amax(1) > 1e3 * NO_RATE, math.inf)
-        return [
-            (
-                f"The bins that drive this result expect only {count:.2g} background events, so "
-                "the asymptotic formulae are doubtful. Check it with toys.",
-            )
-            if count < FEW_EVENTS
-            else ()
-            for count in events.where(events > NO_RATE, 0.0).tolist()
-        ]
 
     def bin_name(self, index: int) -> str:
         """Return the channel of a bin and its place there, for messages."""

@@ -12,6 +12,7 @@ from torch.linalg import LinAlgError
 from histforge.errors import HistforgeError, explaining_lack_of_memory, is_out_of_memory
 from histforge.formats.text import collector_paused
 from histforge.inference.arguments import (
+    Calctype,
     Expectation,
     UpperStatistic,
     check_choice,
@@ -27,6 +28,7 @@ from histforge.scanning.no_signal import without_signal
 from histforge.scanning.rows import Row, row_of
 from histforge.scanning.signals import Point
 from histforge.scanning.template import Kind
+from histforge.scanning.toy_rows import toy_row
 from histforge.scanning.yields import Checked
 from histforge.spec import Spec
 from histforge.workspace.patch_files import PatchFile
@@ -43,6 +45,9 @@ class Settings:
     statistic: UpperStatistic
     expected: Expectation
     global_search: bool
+    calctype: Calctype = "auto"
+    toys: int | None = None
+    seed: int | None = None
 
     def __post_init__(self) -> None:
         check_strength(self.mu)
@@ -59,7 +64,10 @@ class Settings:
     def method(self) -> Method:
         """How each point is tested."""
         return Method(
-            statistic=self.statistic, expected=self.expected, global_search=self.global_search
+            statistic=self.statistic,
+            expected=self.expected,
+            global_search=self.global_search,
+            calctype="auto" if self.toys else self.calctype,
         )
 
 
@@ -80,7 +88,10 @@ def compute_rows(background: Background, settings: Settings, points: Sequence[Po
                 groups.setdefault(kind, {})[index] = signal
     for index in groups.pop(None, ()):
         rows[index] = _row(without_signal(background.poi_name, settings.mu, settings.levels))
-    for group in groups.values():
+    batches = [*groups.values()]
+    if settings.toys:  # Toys share nothing between points, so a failure must not repeat the others.
+        batches = [{index: signal} for group in batches for index, signal in group.items()]
+    for group in batches:
         rows.update(zip(group, _fit(background, list(group.values()), settings), strict=True))
     return [
         replace(rows[i], name=point.name, values=point.values) for i, point in enumerate(points)
@@ -114,6 +125,10 @@ def _fit(background: Background, signals: list[Any], settings: Settings) -> list
 
 @explaining_lack_of_memory()
 def _test(background: Background, signals: list[Any], settings: Settings) -> list[Row]:
+    if settings.toys:
+        quantiles = settings.levels and settings.levels[1]
+        options = (settings.cl, quantiles, settings.method, settings.toys, settings.seed or 0)
+        return [toy_row(background.model([each]), settings.mu, *options) for each in signals]
     outcomes = computed_rows(
         background.model(signals), settings.mu, settings.method, settings.levels
     )

@@ -69,8 +69,7 @@ def limit_gradient(
     with model.running():
         hypothesis = Hypothesis(model, None)
         fitter = hypothesis.fitter
-        if global_search:
-            hypothesis.search()
+        hypothesis.start_over(global_search)
         search = LimitSearch(hypothesis, cl, quantiles)
         (result,) = search.results()
         fitter.raise_failure()

@@ -293,7 +293,10 @@ def _columns(row: Row) -> dict[str, object]:
         columns |= band("limit", [limit.observed, *limit.expected], suffixes)
         if found := row.cross_section_limits:
             columns |= {"cross_section": row.cross_section, **band("xsec_limit", found, suffixes)}
+    if row.toys:
+        columns |= {key: x for key, x in row.toys.items() if "_obs_" in key}
     if other := row.conventional:
-        numbers = list(_columns(other).items())[list(columns).index("CLs_obs") : -1]
-        columns |= {f"conventional_{key}": x for key, x in numbers if key != "cross_section"}
-    return columns | {"notes": " ".join(row.cls.notes)}
+        numbers = _columns(other).items()
+        words = ("region", "status", "cross_section", "calctype", "notes")
+        columns |= {f"conventional_{key}": x for key, x in numbers if key not in words}
+    return columns | {"calctype": row.cls.calctype, "notes": " ".join(row.cls.notes)}

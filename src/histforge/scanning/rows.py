@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from histforge.inference.results import CLs, Discovery, UpperLimit
@@ -12,6 +12,10 @@ from histforge.result import plain
 
 FORMAT_VERSION = 1
 OK = "ok"
+TOY_KEYS = (
+    *("CLs_obs_error", "CLs_obs_is_bound", "CLs_exp_error", "CLs_exp_is_bound"),
+    *("limit_obs_error", "limit_exp_error", "ntoys", "seed"),
+)
 
 
 @dataclass(frozen=True, kw_only=True, slots=True, repr=False)
@@ -24,6 +28,7 @@ class Row:
         status: "ok", or why the point failed.
         z: The observed significance of an excess.
         conventional_z: The same from the nearest minima and the formulae, if that differs.
+        toys: With toys, their number, seed and Monte Carlo errors, under the keys of the JSON form.
         region: Where several were scanned, the one that these numbers are from.
     """
 
@@ -35,6 +40,7 @@ class Row:
     z: float | None = None
     conventional_z: float | None = None
     cross_section: float | None = None
+    toys: Mapping[str, Any] | None = field(default=None, hash=False)
     region: str = ""
 
     @property
@@ -50,7 +56,12 @@ class Row:
             return None
         z = self.z if self.conventional_z is None else self.conventional_z
         return replace(
-            self, cls=cls or self.cls, limit=limit or self.limit, z=z, conventional_z=None
+            self,
+            cls=cls or self.cls,
+            limit=limit or self.limit,
+            z=z,
+            conventional_z=None,
+            toys=None,
         )
 
     @property
@@ -84,6 +95,7 @@ class Row:
             "status": self.status,
         }
         row |= {"region": self.region} if self.region else {}
+        row |= self.toys or {}
         conventional = self.conventional
         return (
             row | self._numbers(limits) | {"conventional": conventional and conventional._numbers()}
@@ -133,6 +145,7 @@ def row_from_dict(row: Mapping[str, Any]) -> Row:
         values=tuple(math.nan if value is None else value for value in row["values"]),
         status=row["status"],
         cross_section=row.get("cross_section"),
+        toys={key: row[key] for key in TOY_KEYS if key in row} or None,
         region=row.get("region", ""),
         **numbers,
     )
@@ -170,7 +183,7 @@ def _limit(row: Mapping[str, Any]) -> UpperLimit:
 
 def _remarks(row: Mapping[str, Any]) -> dict[str, Any]:
     lists = {key: tuple(row.get(key, ())) for key in ("second_minimum", "at_bound", "notes")}
-    return {"poi": row["poi"], **lists}
+    return {"poi": row["poi"], "calctype": row.get("calctype", "asymptotics"), **lists}
 
 
 def _number(value: float | None, null: float = math.inf) -> float:

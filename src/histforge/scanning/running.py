@@ -56,7 +56,8 @@ class Runner:
 
         def tasks() -> Iterator[list[Point]]:
             # The cuts do not depend on what is stored, so a resumed scan has the same batches.
-            size, points = self._size(background, len(signals), workers), enumerate(signals)
+            size = 1 if settings.toys else self._size(background, len(signals), workers)
+            points = enumerate(signals)
             while batch := [(place, _read(point)) for place, point in islice(points, size)]:
                 for place, point in batch if self.store else ():
                     rows[place] = self._recall(region, job, point)

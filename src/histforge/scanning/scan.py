@@ -14,7 +14,15 @@ import torch
 
 from histforge.errors import InputError, check_type, explaining_lack_of_memory, suggest
 from histforge.formats.names import as_names
-from histforge.inference.arguments import Expectation, UpperStatistic, checked_quantiles
+from histforge.inference.arguments import (
+    Calctype,
+    Expectation,
+    UpperStatistic,
+    check_choice,
+    checked_quantiles,
+)
+from histforge.inference.conventional import chosen_method
+from histforge.inference.toys.ensemble import check_count, check_seed
 from histforge.model.base import resolve_device
 from histforge.result import plain
 from histforge.scanning.background import Background, prepare
@@ -65,7 +73,10 @@ def scan(
     statistic: UpperStatistic = "qtilde",
     expected: Expectation = "postfit",
     global_search: bool = True,
+    calctype: Calctype = "auto",
     conventional: bool = False,
+    toys: int | None = None,
+    seed: int = 0,
     region: str | Sequence[str] | None = None,
     names: Collection[str] = (),
     cross_sections: Any = None,
@@ -95,6 +106,8 @@ def scan(
         signals: Anything that `load_signals` takes; by default the archive's.
         limits: Whether to find limits at `cl`. The statistical options are those of `cls` and
             `upper_limit`.
+        toys: With `calctype="toybased"`, the most per hypothesis that a point's CLs gets; by
+            default 2000. Points that are far from the threshold stop after a few hundred.
         region: Which of an archive's workspaces to use. With several, or "best" for all, each
             point gets the one with the lowest expected CLs.
         names: The only points to scan.
@@ -116,6 +129,12 @@ def scan(
     names, drop = _checked_names(names, "names"), _checked_names(drop, "drop")
     if not isinstance(region, str | None):
         region = _checked_names(region, "region")
+    check_choice(statistic, UpperStatistic, "a statistic for upper limits")
+    choices = (bool(global_search), calctype, bool(conventional), toys)
+    method, toys = chosen_method(statistic, expected, *choices)
+    if toys is not None:
+        check_count(toys)
+        check_seed(seed)
     settings = Settings(
         mu=_number(mu, "mu"),
         limits=bool(limits),
@@ -123,7 +142,10 @@ def scan(
         quantiles=None if quantiles is None else tuple(_number(q, "a quantile") for q in quantiles),
         statistic=statistic,
         expected=expected,
-        global_search=bool(global_search) and not conventional,
+        global_search=method.global_search,
+        calctype="toybased" if toys else method.calctype,
+        toys=toys and int(toys),
+        seed=toys and int(seed),
     )
     runner = Runner(workers, executor, scheduler, batch_size)
     preparation: dict[str, Any] = {
@@ -178,7 +200,7 @@ def _checked_names(given: Any, name: str) -> tuple[str, ...]:
 
 def _recorded(settings: Settings) -> dict[str, Any]:
     """Return the settings that a row's own keys do not give."""
-    shown = ("mu", "limits", "cl", "quantiles")
+    shown = ("mu", "limits", "cl", "quantiles", "toys", "seed")
     return plain({key: value for key, value in vars(settings).items() if key not in shown})
 
 

@@ -23,7 +23,7 @@ from histforge.scanning.spreadsheet import as_text
 OUTDATED = "This result is from an earlier run. The latest run had other inputs, and failed here."
 _RESULT_COLUMN = re.compile(
     r"(conventional_)?((CLs|limit|xsec_limit)_(obs|exp(_minus\d|_plus\d|_q.+)?)|mu_hat|p0|Z)"
-    r"|cross_section|notes"
+    r"|(CLs|limit)_obs_(error|is_bound)|cross_section|calctype|notes"
 )
 
 

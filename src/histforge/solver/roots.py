@@ -95,7 +95,7 @@ class RootSearch:
 
         # Towards a true plateau the rise dies away. If it picks up, a crossing may yet come.
         travelled = position - self._first[searches]
-        rise = (self._last_gap[searches] - gap) / (position - self._last[searches])
+        rise = self.secant(searches, gap)
         fading = (rise < 0.003 * gap) & ((rise <= self._last_rise[searches]) | (rise < 1e-7))
         self._last[searches], self._last_gap[searches] = position, gap
         self._last_rise[searches] = rise
@@ -112,6 +112,10 @@ class RootSearch:
         self.position[searches] = proposal.where(end == End.RUNNING, position)
         root = proposal.where(crossed, low).exp()
         self.root[searches] = root.masked_fill_(end == End.LEVEL, math.inf)
+
+    def secant(self, searches: Tensor, gap: Tensor) -> Tensor:
+        """Return the slopes from the last evaluations to these; NaN where there was none."""
+        return (self._last_gap[searches] - gap) / (self.position[searches] - self._last[searches])
 
     def past_jump(self, searches: Tensor) -> Tensor:
         """Move the searches that ended on a jump to its far side, and return those."""

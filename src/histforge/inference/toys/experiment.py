@@ -41,8 +41,7 @@ class Experiment:
         with model.running():
             self.hypothesis = hypothesis = Hypothesis(model, mu, kind)
             self.fitter = fitter = hypothesis.fitter
-            if global_search:
-                hypothesis.search()
+            hypothesis.start_over(global_search)
             fitter.raise_failure()
             self.background, self.signal = hypothesis.background.point, hypothesis.tested.point
             self.best = float(hypothesis.best[0])
@@ -60,11 +59,11 @@ class Experiment:
                 "under one of its hypotheses. Use the default statistic."
             )
 
-    def ensembles(self, null: int, alternative: int, stream: int = 0) -> list[Ensemble]:
-        """Return so many toys of the tested hypothesis, and of its alternative."""
+    def ensembles(self, null: int, alternative: int, stream: int, first: int) -> list[Ensemble]:
+        """Return so many toys of the tested hypothesis and of its alternative, from `first` on."""
         points = (self.signal[0], self.background[0])[:: -1 if self.discovery else 1]
         return [
-            Ensemble(point, count, replace(self.function, start=point), 2 * stream + index)
+            Ensemble(point, count, replace(self.function, start=point), 2 * stream + index, first)
             for index, (point, count) in enumerate(zip(points, (null, alternative), strict=True))
         ]
 
@@ -104,12 +103,13 @@ def run_experiments(
     experiments: Sequence[Experiment],
     sizes: Sequence[tuple[int, int]],
     first_stream: int = 0,
+    first: int = 0,
 ) -> list[Pair]:
     """Run the toys of several experiments on one model as a single job."""
     ensembles = [
         ensemble
         for stream, (each, size) in enumerate(zip(experiments, sizes, strict=True), first_stream)
-        for ensemble in each.ensembles(*size, stream)
+        for ensemble in each.ensembles(*size, stream, first)
     ]
     rows = runner.run(experiments[0].model, ensembles)
     return [

@@ -215,6 +215,7 @@ def toy_limit(
     counts = ToyCounts.sum(point.counts for search in searches for point in search.points)
     return ToyLimit(
         poi=first.poi,
+        calctype="toybased",
         cl=cl,
         observed=crossings[0].mu,
         expected=tuple(crossing.mu for crossing in crossings[1:]),

@@ -21,6 +21,9 @@ from histforge.inference.toys.tails import Pair, Probability, ToyCounts, signifi
 from histforge.model import Model
 from histforge.result import Table, plain
 
+# The fewest toys that can show CLs to be clearly below 0.05.
+FIRST_TOYS = 250
+
 
 @dataclass(frozen=True, kw_only=True, repr=False)
 class _FromToys:
@@ -122,9 +125,15 @@ def toy_cls(
     runner: ToyRunner,
     statistic: ExclusionStatistic = "qtilde",
     expected: Expectation = "postfit",
+    threshold: float | None = None,
 ) -> ToyCLs:
-    """Return CLs at one value of the POI and its band, from so many toys per hypothesis."""
-    experiment, pair, blind, counts = _run(model, mu, toys, runner, statistic, expected, False)
+    """Return CLs at one value of the POI and its band, from so many toys per hypothesis.
+
+    With a threshold, the toys stop as soon as they show on which side of it CLs lies.
+    """
+    options = (statistic, expected, False, threshold)
+    experiment, pair, blind, counts = _run(model, mu, toys, runner, *options)
+    toys = pair.null.counts.total
     observed = pair.cls(pair.observed)
     band = blind.band(SIGMA_QUANTILES)
     with model.running():
@@ -136,6 +145,7 @@ def toy_cls(
         clsb=pair.null.tail(pair.observed).value,
         clb=pair.alternative.tail(pair.observed).value,
         q=pair.observed,
+        calctype="toybased",
         **experiment.fitter.remarks(0, *tail_note([observed, *band], toys), *counts.notes()),
     )
     return ToyCLs(
@@ -171,6 +181,7 @@ def toy_discovery(
         expected_z=significance(median.value),
         log_expected_p0=math.log(median.value),
         best=experiment.best,
+        calctype="toybased",
         **experiment.fitter.remarks(0, *tail_note([observed, median], toys), *counts.notes()),
         statistic=statistic,
         toys=int(toys),
@@ -192,6 +203,7 @@ def _run(
     statistic: str,
     expected: Expectation,
     discovery: bool,
+    threshold: float | None = None,
 ) -> tuple[Experiment, Pair, Pair, ToyCounts]:
     """Return the observed experiment, the toys for it and for expected values, and their count."""
     check_count(toys)
@@ -199,5 +211,14 @@ def _run(
     if expected == "prefit":
         models.append(blinded(model, mu * discovery))
     experiments = [Experiment(m, mu, statistic, runner.global_search, discovery) for m in models]
-    pairs = run_experiments(runner, experiments, [(toys, toys)] * len(models))
+    done = toys if threshold is None else min(toys, FIRST_TOYS)
+    pairs = run_experiments(runner, experiments, [(done, done)] * len(models))
+    while done < toys and not all(pair.decides(threshold or 0.0) for pair in pairs):
+        count = min(done, toys - done)
+        more = run_experiments(runner, experiments, [(count, count)] * len(models), first=done)
+        pairs = [
+            Pair(old.null.joined(new.null), old.alternative.joined(new.alternative), old.observed)
+            for old, new in zip(pairs, more, strict=True)
+        ]
+        done += count
     return experiments[0], pairs[0], pairs[-1], ToyCounts.sum(pair.counts for pair in pairs)

@@ -9,6 +9,7 @@ from statistics import NormalDist
 from typing import NamedTuple
 
 import numpy as np
+from scipy.special import xlogy
 
 from histforge.errors import FitError
 from histforge.inference.grids import Array
@@ -98,6 +99,11 @@ class Distribution:
         values = np.where(np.isnan(values), math.inf if failed_in_tail else -math.inf, values)
         return cls(np.sort(values), ToyCounts.of(rows), resolution)
 
+    def joined(self, other: Distribution) -> Distribution:
+        """Return the distribution of both ensembles."""
+        values = np.sort(np.concatenate([self.values, other.values]))
+        return Distribution(values, ToyCounts.sum([self.counts, other.counts]), self.resolution)
+
     def hits(self, value: float) -> int:
         """Return how many toys reach a value. Ties count."""
         slack = self.resolution * math.sqrt(abs(value)) if math.isfinite(value) else 0.0
@@ -152,6 +158,15 @@ class Pair(NamedTuple):
         spread += found.value * below.error / below.value
         error = math.hypot(self.null.tail(centre).error / below.value, spread)
         return Probability(found.value, error)
+
+    def decides(self, threshold: float) -> bool:
+        """Return whether the observed and the median expected CLs are 3σ from a threshold."""
+        for value in (self.observed, self.alternative.quantile(0.5)):
+            hits = self.null.hits(value)
+            mean = threshold * self.alternative.tail(value).value * len(self.null.values)
+            if 2 * (xlogy(hits, hits / mean) - hits + mean) < 3.0**2:
+                return False
+        return True
 
     def band(self, shares: Sequence[float]) -> list[Probability]:
         """Return ascending quantiles of CLs.

@@ -193,13 +193,8 @@ class CombinedModel(Model):
                 return f"in {part.label!r}, {cause}"
         return ""
 
-    def notes(self, theta: Tensor, data: Tensor, signal: Tensor) -> list[tuple[str, ...]]:
-        rows: list[tuple[str, ...]] = [()] * len(theta)
-        for part, (place, own, own_data) in zip(self.parts, self.split(theta, data), strict=True):
-            if place.model.poi_problem() is None:
-                found = zip(rows, place.model.notes(own, own_data, signal), strict=True)
-                rows = [(*row, *(f"In {part.label!r}: {n}" for n in new)) for row, new in found]
-        return rows
+    def poisson_data(self) -> Tensor:
+        return torch.cat([place.model.poisson_data() for place in self.places])[self._kept]
 
     def poi_problem(self) -> Problem | None:
         problems = [part.model.poi_problem() for part in self.parts if part.model.poi]

@@ -12,6 +12,7 @@ from histforge.errors import InputError
 from histforge.formats.simplified import SimplifiedReading
 from histforge.formats.text import read_json
 from histforge.model.simplified.model import SimplifiedModel
+from histforge.simplified_spec import check_bins
 
 
 def simplified(
@@ -49,6 +50,7 @@ def simplified(
         convention: "spey" keeps the auxiliary data of Asimov data and toys at 0 and uses Spey's
             formula for the effective σ, which reproduces the numbers published with Spey.
     """
+    check_bins(observations, pointer="/observations")  # Before a huge covariance is copied.
     given = {
         "kind": kind.removeprefix("default.") if isinstance(kind, str) else kind,
         "observations": observations,

@@ -187,9 +187,9 @@ class SimplifiedModel(ChannelModel):
         pairs = zip(self.names[self._sizes[0] :], centres, strict=True)
         return {name: (centre, 1.0) for name, centre in pairs if name}
 
-    def notes(self, theta: Tensor, data: Tensor, signal: Tensor) -> list[tuple[str, ...]]:
-        is_poisson = self.whitening is None
-        return super().notes(theta, data, signal) if is_poisson else [()] * len(theta)
+    def poisson_data(self) -> Tensor:
+        places = torch.arange(self.observed.shape[1], device=self.device)
+        return places < self.bins * (self.whitening is None)
 
     def diagnose(self, theta: Tensor, data: Tensor) -> str:
         rates, counts = self.rates(theta)[0], data[0, : self.bins]
