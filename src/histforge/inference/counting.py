@@ -3,29 +3,46 @@
 Near the observed data, the profile likelihood ratio equals the plain ratio between the two fitted
 points. The logarithm of that is linear in the data: each event has the weight ln(λ₁/λ₂) of its bin,
 and the Gaussian measurements add one Gaussian. So its distribution can be summed exactly, under
-the same hypotheses at which toys would be drawn.
+the same hypotheses at which toys would be drawn. `soft_bins` adds what is not linear in the counts.
 """
 
 from __future__ import annotations
 
+import math
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
+from torch.special import ndtri
 
 from histforge.inference.arguments import SIGMA_QUANTILES
 from histforge.inference.hypothesis import Hypothesis
 from histforge.inference.poisson_sums import PoissonSum
-from histforge.solver import minimise
+from histforge.inference.soft_bins import COUNTS, MOST_EVENTS, find_soft_bins, log_ratios
 
 # In units of the statistic's standard deviation: the range that is summed over, the blur that
 # keeps the sums smooth in μ, and the difference below which two values tie.
 _PERIOD, _BLUR, _TIE = 14.0, 1 / 80, 1e-4
-# Ties count, so a threshold lies this many blurs above the data, or above a quantile.
-_ABOVE_DATA, _ABOVE_QUANTILE = 4.0, 6.0
+_MOST_BLURS = 4.0
 # Keeps the weight of a bin with no background finite.
 _LEAST_RATE = 1e-8
-_MOST_REFITS = 32
 # Below this −2 ln λ, the direction from the best fit to the tested point is lost in rounding.
 _SAME_FIT = 1e-4
+
+
+class _Scores(NamedTuple):
+    """The soft bins' part of a sum.
+
+    Attributes:
+        mask: Which data they are, shape (row, datum).
+        log_chance: Of each count under the two hypotheses, shape (2, row, bin, count).
+        step: What one more event than the data have adds to the score, shape (row, bin).
+    """
+
+    mask: Tensor
+    log_chance: Tensor
+    score: Tensor
+    step: Tensor
 
 
 class Counting:
@@ -39,7 +56,7 @@ class Counting:
         self.hypothesis, self.chosen, self.is_chosen = hypothesis, chosen, chosen.tolist()
         self.model = hypothesis.fitter.model
         self._poisson = self.model.poisson_data()
-        self._cushion = self._background_response()[:, self._poisson]
+        self._soft = find_soft_bins(hypothesis, chosen)
 
     def members(self) -> Tensor:
         """Return the chosen members whose fits have not failed."""
@@ -95,34 +112,38 @@ class Counting:
         """
         points = torch.cat([null, reference, alternative])
         expected = self.model.select(members.repeat(3)).expected_data(points).view(3, *data.shape)
-        rates, counts = expected[..., self._poisson].clamp(min=0), data[:, self._poisson]
-        cushion = self._cushion[members] * (1 - counts).clamp(min=0) + _LEAST_RATE
-        weight = sign * ((rates[0] - rates[1]) / (rates[1] + cushion)).log1p()
-        gaussian = self._gaussian_part(members, points[: 2 * len(data)], expected, data)
+        pair = points[: 2 * len(data)]
+        gaussian = self._gaussian_part(members, pair, expected, data)
         variance, means = (gaussian[0] - gaussian[1]).clamp(min=0), sign * gaussian[::2]
-
-        spread = (rates[1].maximum(rates[2]).maximum(counts) * weight.square()).sum(1, keepdim=True)
-        # A count with a negative weight gives the sum a long lower tail.
-        spread += (
-            0.5 * weight.where(rates.amax(0) > _LEAST_RATE, 0.0).amin(1, True).clamp(max=0) ** 2
+        soft = self._soft_part(members, pair, expected, data)
+        rates = expected.clamp(min=0)
+        weight = sign * ((rates[0] - rates[1]) / (rates[1] + _LEAST_RATE)).log1p()
+        weight = weight.where(self._poisson & ~soft.mask, 0.0)
+        steps = weight.scatter_add(
+            1, self._soft.place[members, : soft.step.shape[1]], sign * soft.step
         )
-        unit = (spread + variance).sqrt().maximum(0.01 * weight.abs().amax(1, True)) + 1e-100
-        # No blur is added where the Gaussian part has enough. Any of that breaks ties, as in toys.
+        rates, weight, steps, counts = (x[..., self._poisson] for x in (rates, weight, steps, data))
+
+        unit = _unit(steps, rates, counts, variance)
+        # No blur is added where the Gaussian part has enough.
         blur = _BLUR * unit * (-variance / (2 * (_BLUR * unit) ** 2)).exp()
-        tie = blur * (-variance / (_TIE * unit) ** 2).exp()
+        tie = blur * _tie_margin(steps / unit, rates[1], variance / unit**2)
         period = _PERIOD * unit
-        if share is None:
-            threshold = (weight * counts).sum(1, keepdim=True) + _ABOVE_DATA * tie
-        else:
+        if share is not None:
             # By Cantelli's inequality, the quantile then lies within half a period of the mean.
             share = share.unsqueeze(1)
             period = period * ((share / (1 - share)).sqrt() / 6.7).clamp(1, 10)
-            other = PoissonSum(rates[2], weight, means[1], variance + blur**2, period)
-            threshold = other.quantile(share) + _ABOVE_QUANTILE * tie
-        twice = (x.repeat(2, 1) for x in (weight, variance + blur**2, period, threshold))
-        weight, variance, period, threshold = twice
-        both = PoissonSum(rates[::2].flatten(0, 1), weight, means.flatten(0, 1), variance, period)
-        return both.log_cdf(threshold).view(2, -1)
+        score = soft.score * torch.as_tensor(sign).to(data).view(-1, 1, 1)
+        sums = [
+            PoissonSum(rate, weight, log_chance, score, mean, variance + blur**2, period)
+            for rate, log_chance, mean in zip(rates[::2], soft.log_chance, means, strict=True)
+        ]
+        if share is None:
+            threshold = (weight * counts).sum(1, keepdim=True) + tie
+        else:  # A quantile can lie anywhere within the blur of a tie.
+            threshold = sums[1].quantile(share) + 1.5 * tie
+        both = PoissonSum(*map(torch.cat, zip(*sums, strict=True)))
+        return both.log_cdf(threshold.repeat(2, 1)).view(2, -1)
 
     def _gaussian_part(
         self, members: Tensor, pair: Tensor, expected: Tensor, data: Tensor
@@ -140,49 +161,45 @@ class Counting:
         ratio = values.view(4, 2, -1, 1).diff(dim=1)[:, 0]
         return ratio[:3] - ratio[3]
 
-    def _background_response(self) -> Tensor:
-        """Return how far each nearly empty bin's fitted background would rise with one more event.
-
-        An event there is no proof of signal if the background can follow it, however low the fit
-        has put it. The rise is added to both rates in the bin's weight.
-        """
-        hypothesis, model = self.hypothesis, self.model
-        point = hypothesis.background.point
-        background = model.expected_data(point)
-        wanted = self._poisson & (background.minimum(model.observed) < 1) & self.chosen[:, None]
-        wanted &= has_uncertainty(hypothesis, background)
-        if not wanted.any():
-            return torch.zeros_like(background)
-        refitted = wanted
-        if wanted.sum(1).amax() > _MOST_REFITS:  # Those with less signal get the mean of these.
-            with_signal = point.index_fill(1, point.new_tensor([hypothesis.column]).long(), 1.0)
-            signal = (model.expected_data(with_signal) - background).abs().where(wanted, -1.0)
-            refitted = wanted & (
-                signal.argsort(descending=True, stable=True).argsort() < _MOST_REFITS
-            )
-        members, bins = refitted.nonzero().T
-        # Members with one background share these fits.
-        pairs = torch.stack([model.background_twins()[members], bins], 1)
-        pairs, copies = pairs.unique(dim=0, return_inverse=True)
-        twins, place = pairs[:, 0], pairs[:, 1:]
-        data = model.observed[twins].scatter_add(1, place, torch.ones_like(point[twins, :1]))
-        fits = hypothesis.fitter.fits(data, point[twins], twins).fixing(hypothesis.column, 0.0)
-        minimum = minimise(hypothesis.fitter.problem(fits), fits.start, iterations=60)
-        rise = model.select(twins).expected_data(minimum.point) - background[twins]
-        rise = rise.gather(1, place)[:, 0].clamp(min=0).where(minimum.value.isfinite(), 0.0)
-        response = torch.zeros_like(background).index_put_((members, bins), rise[copies])
-        mean = response.sum(1, keepdim=True) / refitted.sum(1, keepdim=True).clamp(min=1)
-        return response.where(refitted | ~wanted, mean)
+    def _soft_part(self, members: Tensor, pair: Tensor, expected: Tensor, data: Tensor) -> _Scores:
+        """Return the soft bins' scores, relative to the data's, and the chance of each count."""
+        place, variance = (part[members] for part in self._soft)
+        counts, rates = (
+            data.gather(1, place),
+            expected.gather(2, place.expand(3, -1, -1)).clamp(min=0),
+        )
+        used = (variance > 1e-9) & (counts.maximum(rates[1]) < 1.5 * MOST_EVENTS)
+        mask = torch.zeros_like(data, dtype=torch.bool).scatter_(1, place, used)
+        every = torch.arange(COUNTS, device=data.device).to(data.dtype)
+        each = rates[::2].where(used, 0.0).unsqueeze(3)
+        log_chance = every.xlogy(each) - each - (every + 1).lgamma()
+        if not used.any():
+            return _Scores(mask, log_chance[:, :, :0], log_chance[0, :, :0], counts[:, :0])
+        # The last count stands for all from there up.
+        log_chance[..., -1] = torch.special.gammainc(every[-1], each[..., 0]).log()
+        pair = pair.index_fill(1, place.new_tensor([self.hypothesis.column]), 0.0)
+        backgrounds = self.model.select(members.repeat(2)).expected_data(pair).view(2, *data.shape)
+        signals = rates[:2] - backgrounds.gather(2, place.expand(2, -1, -1))
+        own, table = log_ratios(variance.where(used, 1.0), counts, rates[:2], signals)
+        score = (table - own.unsqueeze(2)).where(used.unsqueeze(2), 0.0)
+        step = score.diff().gather(2, counts.long().clamp(0, COUNTS - 2).unsqueeze(2))[..., 0]
+        return _Scores(mask, log_chance, score, step)
 
 
-def has_uncertainty(hypothesis: Hypothesis, background: Tensor) -> Tensor:
-    """Return which expected data of the background any free nuisance parameter moves."""
-    fitter, point = hypothesis.fitter, hypothesis.background.point
-    fits = fitter.fits().fixing(hypothesis.column, 0.0)
-    # Uneven steps, so that the effects of two parameters cannot cancel.
-    step = 0.01 * (2 + torch.arange(point.shape[1], device=point.device).to(point.dtype).sin())
-    moved = torch.zeros_like(background, dtype=torch.bool)
-    for nudged in (point + step, point - step):
-        rates = fitter.model.expected_data(nudged.clamp(fits.low, fits.high))
-        moved |= (rates - background).abs() > 1e-12 * background.abs() + 1e-20
-    return moved
+def _unit(steps: Tensor, rates: Tensor, counts: Tensor, variance: Tensor) -> Tensor:
+    """Return about the standard deviation of the sum, given what one more event adds in each bin."""
+    spread = (rates[1].maximum(rates[2]).maximum(counts) * steps.square()).sum(1, keepdim=True)
+    # A count with a negative weight gives the sum a long lower tail.
+    lowest = steps.where(rates.amax(0) > _LEAST_RATE, 0.0).amin(1, keepdim=True).clamp(max=0)
+    spread += variance + lowest.square() / 2
+    return spread.sqrt().maximum(0.01 * steps.abs().amax(1, keepdim=True)) + 1e-100
+
+
+def _tie_margin(steps: Tensor, rates: Tensor, variance: Tensor) -> Tensor:
+    """Return how many blurs a threshold must lie above the data for ties to count as toys count them.
+
+    Whatever is finer than the blur still breaks ties in toys, and then half of them count.
+    """
+    is_fine = (-((steps / (4 * _BLUR)) ** 2)).exp() * -(-((steps / _TIE) ** 2)).expm1()
+    log_same = -(2 * math.pi * rates * is_fine).log1p().sum(1, keepdim=True) / 2
+    return ndtri((1 + (log_same - variance / _TIE**2).exp()) / 2).clamp(max=_MOST_BLURS)

@@ -5,12 +5,12 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from histforge.inference.counting import has_uncertainty
 from histforge.inference.hypothesis import Hypothesis
 from histforge.inference.limits import LimitSearch
+from histforge.inference.soft_bins import has_uncertainty, signal_in
 
-# A bin is nearly empty with no event seen, or with a fitted background below the first number. An
-# uncertainty on the background blurs the counts; with none, they matter up to the second.
+# A bin is nearly empty with at most one event seen, or with a fitted background below the first
+# number. An uncertainty on that blurs the counts; with none, they matter up to the second.
 NEARLY_EMPTY, NEARLY_EMPTY_IF_CERTAIN = 1.25, 4.5
 # With more events in every bin, the formulae hold whatever the background.
 _PLENTY = 25.0
@@ -26,19 +26,18 @@ def rests_on_few_events(hypothesis: Hypothesis) -> Tensor | None:
     That depends neither on the tested μ nor on the scale of the signal, so that CLs, limits and p0
     all use one method.
     """
-    model, column = hypothesis.fitter.model, hypothesis.column
+    model = hypothesis.fitter.model
     scarce = model.observed <= _PLENTY
     if not scarce.any() or not (scarce := scarce & model.poisson_data()).any():
         return None
     point = hypothesis.background.point
     background = model.expected_data(point) if hypothesis.discovery else hypothesis.asimov_data
-    empty = scarce & ((background < NEARLY_EMPTY) | (model.observed == 0))
+    empty = scarce & ((background < NEARLY_EMPTY) | (model.observed <= 1))
     if (few := scarce & ~empty & (background < NEARLY_EMPTY_IF_CERTAIN)).any():
         empty |= few & ~has_uncertainty(hypothesis, background)
     if not empty.any():
         return None
-    with_signal = point.index_fill(1, point.new_tensor([column]).long(), 1.2345)
-    candidates = (empty & (model.expected_data(with_signal) != background)).any(1)
+    candidates = (empty & (signal_in(hypothesis, background) > 0)).any(1)
     candidates &= candidates.new_tensor([not failure for failure in hypothesis.fitter.failures])
     if not candidates.any():
         return None
