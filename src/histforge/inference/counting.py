@@ -36,12 +36,14 @@ class _Scores(NamedTuple):
     Attributes:
         mask: Which data they are, shape (row, datum).
         log_chance: Of each count under the two hypotheses, shape (2, row, bin, count).
+        variance: What their backgrounds add to the Gaussian part, shape (row, 1).
         step: What one more event than the data have adds to the score, shape (row, bin).
     """
 
     mask: Tensor
     log_chance: Tensor
     score: Tensor
+    variance: Tensor
     step: Tensor
 
 
@@ -114,8 +116,9 @@ class Counting:
         expected = self.model.select(members.repeat(3)).expected_data(points).view(3, *data.shape)
         pair = points[: 2 * len(data)]
         gaussian = self._gaussian_part(members, pair, expected, data)
-        variance, means = (gaussian[0] - gaussian[1]).clamp(min=0), sign * gaussian[::2]
         soft = self._soft_part(members, pair, expected, data)
+        variance = (gaussian[0] - gaussian[1]).clamp(min=0) + soft.variance
+        means = sign * gaussian[::2]
         rates = expected.clamp(min=0)
         weight = sign * ((rates[0] - rates[1]) / (rates[1] + _LEAST_RATE)).log1p()
         weight = weight.where(self._poisson & ~soft.mask, 0.0)
@@ -171,23 +174,25 @@ class Counting:
         used = (variance > 1e-9) & (counts.maximum(rates[1]) < 1.5 * MOST_EVENTS)
         mask = torch.zeros_like(data, dtype=torch.bool).scatter_(1, place, used)
         every = torch.arange(COUNTS, device=data.device).to(data.dtype)
-        each = rates[::2].where(used, 0.0).unsqueeze(3)
+        each = rates.where(used, 0.0).unsqueeze(3)
         log_chance = every.xlogy(each) - each - (every + 1).lgamma()
         if not used.any():
-            return _Scores(mask, log_chance[:, :, :0], log_chance[0, :, :0], counts[:, :0])
+            none = log_chance[::2, :, :0]
+            return _Scores(mask, none, none[0], torch.zeros_like(data[:, :1]), counts[:, :0])
         # The last count stands for all from there up.
         log_chance[..., -1] = torch.special.gammainc(every[-1], each[..., 0]).log()
         pair = pair.index_fill(1, place.new_tensor([self.hypothesis.column]), 0.0)
         backgrounds = self.model.select(members.repeat(2)).expected_data(pair).view(2, *data.shape)
         signals = rates[:2] - backgrounds.gather(2, place.expand(2, -1, -1))
-        own, table = log_ratios(variance.where(used, 1.0), counts, rates[:2], signals)
-        score = (table - own.unsqueeze(2)).where(used.unsqueeze(2), 0.0)
+        tables = log_ratios(variance.where(used, 1.0), counts, rates[:2], signals)
+        score, spread = (table.where(used.unsqueeze(2), 0.0) for table in tables)
         step = score.diff().gather(2, counts.long().clamp(0, COUNTS - 2).unsqueeze(2))[..., 0]
-        return _Scores(mask, log_chance, score, step)
+        variance = (log_chance[1].exp() * spread).sum((1, 2)).unsqueeze(1)
+        return _Scores(mask, log_chance[::2], score, variance, step)
 
 
 def _unit(steps: Tensor, rates: Tensor, counts: Tensor, variance: Tensor) -> Tensor:
-    """Return about the standard deviation of the sum, given what one more event adds in each bin."""
+    """Return about the sum's standard deviation, given what one more event adds in each bin."""
     spread = (rates[1].maximum(rates[2]).maximum(counts) * steps.square()).sum(1, keepdim=True)
     # A count with a negative weight gives the sum a long lower tail.
     lowest = steps.where(rates.amax(0) > _LEAST_RATE, 0.0).amin(1, keepdim=True).clamp(max=0)
@@ -196,7 +201,7 @@ def _unit(steps: Tensor, rates: Tensor, counts: Tensor, variance: Tensor) -> Ten
 
 
 def _tie_margin(steps: Tensor, rates: Tensor, variance: Tensor) -> Tensor:
-    """Return how many blurs a threshold must lie above the data for ties to count as toys count them.
+    """Return how many blurs above the data a threshold must lie to count ties as toys do.
 
     Whatever is finer than the blur still breaks ties in toys, and then half of them count.
     """

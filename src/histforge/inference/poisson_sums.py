@@ -92,7 +92,7 @@ class PoissonSum(NamedTuple):
         return mean + self.mean - c * self.variance
 
     def _series(self, damping: Tensor, origin: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Return the contour z, and E[exp(z · (sum − origin))] / period as ln(size) and the rest."""
+        """Return the contour z, and E[exp(z (sum − origin))] / period as ln(size) and a rest."""
         spacing = 2 * math.pi / self.period
         needed = (_BANDWIDTH / (spacing * self.variance.sqrt())).nan_to_num(1, 1).amax()
         frequency = spacing * torch.arange(int(needed) + 2, device=damping.device)

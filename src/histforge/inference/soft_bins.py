@@ -91,8 +91,8 @@ def log_ratios(
         rates: Of the two fits, shape (2, row, bin); `signals` is the part of them that is signal.
 
     Returns:
-        The ratio at these counts, and at each count up to `COUNTS` along a new axis. The latter is
-        averaged over the measurement of the background, less what is linear in that.
+        At each count up to `COUNTS`, along a new axis, its mean and variance over measurements of
+        the background. Both leave out the ratio at the fitted counts and its linear change there.
     """
     backgrounds, pulls = (rates - signals).clamp(min=0), 1 - counts / rates.clamp(min=1e-12)
     # The measurement that would make each fit's background its minimum.
@@ -103,8 +103,11 @@ def log_ratios(
     every = torch.arange(COUNTS, device=counts.device).to(counts.dtype).unsqueeze(1)
     wide = (x[..., None, None] for x in (measured, signals, variance, pulls.diff(dim=0)[0]))
     measured, signals, variance, slope = wide
-    table = _profiled(every, measured + moves, signals, variance).diff(dim=0)[0] - slope * moves
-    return own, table @ nodes.new_tensor(_NODE_WEIGHTS / _NODE_WEIGHTS.sum())
+    table = _profiled(every, measured + moves, signals, variance).diff(dim=0)[0]
+    weights = nodes.new_tensor(_NODE_WEIGHTS / _NODE_WEIGHTS.sum())
+    mean = table @ weights
+    spread = (table - mean.unsqueeze(3)).square() @ weights - (slope.square() * variance)[..., 0]
+    return mean - (slope * moves) @ weights - own.unsqueeze(2), spread.clamp(min=0)
 
 
 def _profiled(count: Tensor, measured: Tensor, signal: Tensor, variance: Tensor) -> Tensor:
