@@ -16,6 +16,7 @@ from tests.workspaces import random_workspace
 from validation.random_starts import lowest_of_random_starts
 
 STARTS = 50
+FORMULAE = {"calctype": "asymptotics"}
 
 
 def lower_minima(model, result, seed):
@@ -61,7 +62,7 @@ def crosses_at(model, limit):
     """Return whether CLs, computed afresh, passes 0.05 at the observed and the median limit."""
     for index in (0, 3):
         if math.isfinite(mu := numbers(limit)[index]):
-            below, above = (numbers(hf.cls(model, mu * k))[index] for k in (0.999, 1.001))
+            below, above = (numbers(hf.cls(model, mu * k, **FORMULAE))[index] for k in (0.999, 1.001))
             if not below > 0.05 > above:
                 return False
     return True
@@ -72,20 +73,20 @@ def check(seed):
     document = random_workspace(seed, harsh=True, signal_staterror=seed % 2 == 1)
     model, faults = hf.load(document).compile(), []
     try:
-        result = hf.cls(model)
+        result = hf.cls(model, **FORMULAE)
         if lower_minima(model, result, seed):
             faults.append("lower minimum")
-        again = hf.cls(hf.load(shuffled(document, seed)).compile())
+        again = hf.cls(hf.load(shuffled(document, seed)).compile(), **FORMULAE)
         if not np.allclose(numbers(again), numbers(result), rtol=2e-4, atol=1e-6):
             faults.append("order matters")
-        limit = hf.upper_limit(model)
+        limit = hf.upper_limit(model, **FORMULAE)
         if np.isnan([*numbers(result), *numbers(limit), hf.discovery(model).z]).any():
             faults.append("NaN")
         if not crosses_at(model, limit):
             faults.append("limit is no crossing")
         if seed % 2 == 0:
             factor = 10.0 ** (seed % 13 - 6)
-            scaled = hf.upper_limit(hf.load(with_signal_scaled(document, factor)).compile())
+            scaled = hf.upper_limit(hf.load(with_signal_scaled(document, factor)).compile(), **FORMULAE)
             if not np.allclose(numbers(scaled) * factor, numbers(limit), rtol=1e-3):
                 faults.append("scale matters")
     except hf.FitError as error:

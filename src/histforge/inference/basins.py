@@ -37,12 +37,19 @@ class Basins:
             return None
         return self._points[family, :count]
 
+    def has_any(self, rows: Tensor) -> Tensor:
+        """Return which rows of the profile have several minima."""
+        return self._added[self._family[rows]] > 0
+
     def add(self, fits: Fits, minimum: Minimum) -> None:
-        """Keep both minima of each fit that found two, unless their basins are known."""
-        if not len(rows := ((minimum.rival >= 0) & minimum.value.isfinite()).nonzero()[:, 0]):
+        """Keep the minima of the families that have several, unless their basins are known."""
+        found = minimum.value.isfinite()
+        if not len(twice := ((minimum.rival >= 0) & found).nonzero()[:, 0]) and self._points is None:
             return
-        points = torch.cat([minimum.point[rows], minimum.other[rows]])
-        rows, stored = rows.repeat(2), self._storage(points)
+        several = (self._added > 0).index_fill_(0, self._family[fits.row[twice]], True)
+        rows = (several[self._family[fits.row]] & found).nonzero()[:, 0]
+        points = torch.cat([minimum.other[twice], minimum.point[rows]])
+        rows, stored = torch.cat([twice, rows]), self._storage(points)
         family, free = self._family[fits.row[rows]], fits.low[rows] < fits.high[rows]
         order = torch.arange(len(rows), device=rows.device)
         for _ in range(_KEPT):

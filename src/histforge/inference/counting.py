@@ -187,7 +187,10 @@ class Counting:
         tables = log_ratios(variance.where(used, 1.0), counts, rates[:2], signals)
         score, spread = (table.where(used.unsqueeze(2), 0.0) for table in tables)
         step = score.diff().gather(2, counts.long().clamp(0, COUNTS - 2).unsqueeze(2))[..., 0]
-        variance = (log_chance[1].exp() * spread).sum((1, 2)).unsqueeze(1)
+        # A bin that decides alone only has its own counts reordered, which changes no tail.
+        own = rates[1] * step.square()
+        others = 1 - own / own.sum(1, keepdim=True).clamp(min=1e-100)
+        variance = ((log_chance[1].exp() * spread).sum(2) * others).sum(1, keepdim=True)
         return _Scores(mask, log_chance[::2], score, variance, step)
 
 

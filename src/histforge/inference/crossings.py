@@ -197,7 +197,11 @@ class Crossings(ABC):
         if len(again := torch.isin(rows, jumped).nonzero()[:, 0]):
             minimum[again] = self.profile.nearest(fits.rows(again))
             before[again] = math.nan
-        minimum = self.minimum[rows] = self.profile.lowest(fits, minimum)
+        minimum = self.profile.lowest(fits, minimum)
+        # A test at this value would start cold, and must not come out lower.
+        doubtful = self.profile.basins.has_any(fits.row).nonzero()[:, 0]
+        self.fitter.restart(fits, minimum, doubtful, self.fitter.model.init[fits.members[doubtful]])
+        self.minimum[rows] = minimum
         self.fits.start[rows] = minimum.point.where(minimum.value.isfinite()[:, None], fits.start)
         change = minimum.value - before
         lower, higher = (self.owner[rows[mask]] for mask in (change < -1e-6, change > 1e-6))

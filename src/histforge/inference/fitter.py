@@ -23,7 +23,7 @@ from histforge.solver import (
     search_globally,
     try_restarts,
 )
-from histforge.solver.search import SMALL_SURCHARGE
+from histforge.solver.search import DISTINCT, SMALL_SURCHARGE, separation
 
 _SHARES_OF_EASY_DATA = (0.7, 0.3, 0.1, 1e-2, 1e-3, 1e-4, 1e-5, 1e-6, 1e-8)
 
@@ -177,6 +177,17 @@ class Fitter:
             minimum[improved] = self.search(fits.rows(improved), minimum[improved])
         self.note_rivals(fits, minimum)
         return improved
+
+    def replace(self, fits: Fits, minimum: Minimum, rows: Tensor, starts: Tensor) -> None:
+        """Fit some rows from points that are known to be better, whatever the floor would cost."""
+        own, old = fits.rows(rows)._replace(start=starts), minimum[rows]
+        new, surcharge = self.run(own, search=False), self.problem(fits).surcharge
+        if surcharge is not None:
+            new.ceiling[:] = new.value + surcharge(rows, new.point)
+        distance, parameter = separation(new.point, old.point).max(1)
+        is_other = (distance > DISTINCT) & old.value.isfinite()
+        new.rival[:], new.other[:] = parameter.where(is_other, -1), old.point
+        minimum[rows] = self.search(own, new)
 
     def require(self, fits: Fits, minimum: Minimum, what: str, good: Tensor | None = None) -> None:
         """Record a failure for the member of each fit that is not good: by default, finite."""

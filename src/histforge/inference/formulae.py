@@ -51,11 +51,11 @@ def computed_discovery(model: Model, mu: float, method: Method) -> Discovery:
 def computed_rows(
     model: Model, mu: float, method: Method, limits: tuple[float, Sequence[float]] | None
 ) -> list[Outcome]:
-    """Return each member's limits, if their level and quantiles are given, its CLs and its p0."""
+    """Return each member's CLs, its p0 and, if their level and quantiles are given, limits."""
 
     def readers(hypothesis: Hypothesis) -> list[Callable[[], Any]]:
-        # The limits come first, since their search may come across a better free fit.
-        first = [LimitSearch(hypothesis, *limits).results] if limits else []
-        return [*first, partial(cls_results, hypothesis), partial(discovery_results, hypothesis)]
+        # The limits come last, so that asking for them changes nothing else.
+        last = [LimitSearch(hypothesis, *limits).results] if limits else []
+        return [partial(cls_results, hypothesis), partial(discovery_results, hypothesis), *last]
 
     return calculate(model, mu, method, readers)

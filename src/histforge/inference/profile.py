@@ -18,6 +18,8 @@ from histforge.solver.search import lowest_of_each
 T = TypeVar("T")
 
 _MOST_EXCHANGES, _MOST_REPEATS = 4, 8
+# By how much two minima may be out of order, as fits to toys leave them.
+_DISORDER = 1e-6
 
 
 class Profile:
@@ -56,7 +58,10 @@ class Profile:
         """Return the conditional minima nearest the starts, as steps on the way to a result."""
         minimum = self.fitter.run(fits, search=False)
         if self.fitter.searches:
-            self._improve_free(*self._below_free(fits, minimum))
+            below = self._below_free(fits, minimum)
+            if len(below):
+                minimum[below] = self.fitter.search(fits.rows(below), minimum[below])
+                self._replace_free(fits, minimum)
         return minimum
 
     def lowest(
@@ -83,16 +88,18 @@ class Profile:
             self.basins.add(fits, minimum)
             rows, starts = self.basins.untried(fits, minimum, tried)
             improved = self.fitter.restart(fits, minimum, rows, starts)
-            candidates = self._below_free(fits, minimum), self._untried_by_free()
-            moved = self._improve_free(*map(torch.cat, zip(*candidates, strict=True)))
-            if not len(improved) + len(moved):
+            before = self.changes
+            self.try_basins()
+            self._replace_free(fits, minimum)
+            if not len(improved) and self.changes == before:
                 break
         self.fitter.note_bounds(fits, minimum)
 
     def try_basins(self) -> None:
-        """Let the free fits try the basins that they were given."""
+        """Let the free fits try the basins that are new to them."""
         if self.fitter.searches:
-            self._improve_free(*self._untried_by_free())
+            untried = self.basins.untried(self.fits, self.free, self._tried)
+            self.changed(self.fitter.restart(self.fits, self.free, *untried))
 
     def rise(self, fits: Fits, minimum: Minimum) -> Tensor:
         """Return −2 ln λ of conditional minima."""
@@ -115,23 +122,23 @@ class Profile:
             "data cannot determine."
         )
 
-    def _untried_by_free(self) -> tuple[Tensor, Tensor]:
-        return self.basins.untried(self.fits, self.free, self._tried)
-
-    def _below_free(self, fits: Fits, minimum: Minimum) -> tuple[Tensor, Tensor]:
-        """Return the rows whose free fit a conditional one beats, and the lowest such points."""
+    def _below_free(self, fits: Fits, minimum: Minimum) -> Tensor:
+        """Return the lowest conditional fit of each row whose free fit one of them beats."""
         free = self.free.value.nan_to_num(math.inf, math.inf)[fits.row]
-        below = (minimum.value < free - 1e-7 - 1e-12 * minimum.value.abs()).nonzero()[:, 0]
+        below = (minimum.value < free - _DISORDER - 1e-12 * minimum.value.abs()).nonzero()[:, 0]
+        if not len(below):
+            return below
+        # A held value outside the free fit's bounds may well be better.
         rows, point = fits.row[below], minimum.point[below]
-        if len(below):  # A held value outside the free fit's bounds may well be better.
-            inside = ((point >= self.fits.low[rows]) & (point <= self.fits.high[rows])).all(1)
-            below = below[inside][lowest_of_each(rows[inside], minimum.value[below[inside]])]
-        return fits.row[below], minimum.point[below]
+        inside = ((point >= self.fits.low[rows]) & (point <= self.fits.high[rows])).all(1)
+        return below[inside][lowest_of_each(rows[inside], minimum.value[below[inside]])]
 
-    def _improve_free(self, rows: Tensor, starts: Tensor) -> Tensor:
-        moved = self.fitter.restart(self.fits, self.free, rows, starts)
-        self.changed(moved)
-        return moved
+    def _replace_free(self, fits: Fits, minimum: Minimum) -> None:
+        """Let free fits go on from the conditional minima that beat them."""
+        if len(below := self._below_free(fits, minimum)):
+            rows = fits.row[below]
+            self.fitter.replace(self.fits, self.free, rows, minimum.point[below])
+            self.changed(rows)
 
     def _share(self, fits: Fits, minimum: Minimum, pairs: Tensor) -> None:
         """Let fits try their neighbours' minima until none improves."""

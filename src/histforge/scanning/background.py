@@ -81,7 +81,7 @@ class Background:
         """Return the limits on one signal. The options are those of `histforge.upper_limit`."""
         if (model := self._testable(signal)) is None:
             levels = cl, checked_quantiles(cl, options.get("quantiles"))
-            return without_signal(self.poi_name, 1.0, levels)[0]
+            return without_signal(self.poi_name, 1.0, levels)[2]
         return upper_limit(model, cl, **options)
 
     def discovery(self, signal: Any, mu: float = 1.0, **options: Any) -> Discovery:

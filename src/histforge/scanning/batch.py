@@ -136,7 +136,7 @@ def _test(background: Background, signals: list[Any], settings: Settings) -> lis
 
 
 def _row(outcome: Outcome) -> Row:
-    return _failure(f"{outcome}.") if isinstance(outcome, str) else row_of(*outcome[::-1])
+    return _failure(f"{outcome}.") if isinstance(outcome, str) else row_of(*outcome)
 
 
 def _failure(reason: object) -> Row:

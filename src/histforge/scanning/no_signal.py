@@ -15,7 +15,7 @@ _NOTE = "This point has no signal in any bin, so CLs is 1 and there is no limit.
 def without_signal(
     poi: str, mu: float, levels: tuple[float, Sequence[float]] | None
 ) -> tuple[Any, ...]:
-    """Return the limits, if their level and quantiles are given, then CLs and p0."""
+    """Return CLs, p0 and, if their level and quantiles are given, the limits."""
     common: dict[str, Any] = {"poi": poi, "notes": (_NOTE,)}
     cls = CLs(
         mu=mu,
@@ -38,4 +38,4 @@ def without_signal(
     cl, quantiles = levels[0], tuple(levels[1])
     band = (math.inf,) * len(quantiles)
     limit = UpperLimit(cl=cl, observed=math.inf, expected=band, quantiles=quantiles, **common)
-    return limit, cls, excess
+    return cls, excess, limit

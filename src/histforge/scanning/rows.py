@@ -114,7 +114,7 @@ class Row:
         return row
 
 
-def row_of(excess: Discovery, cls: CLs, limit: UpperLimit | None = None) -> Row:
+def row_of(cls: CLs, excess: Discovery, limit: UpperLimit | None = None) -> Row:
     """Return the nameless row of a point's results."""
     conventional_z = excess.conventional.z if excess.conventional else None
     return noted(Row(name="", cls=cls, limit=limit, z=excess.z, conventional_z=conventional_z))
@@ -125,9 +125,11 @@ def noted(row: Row, *notes: str) -> Row:
     if row.cls is None or not (row.limit or notes):
         return row
     merged = tuple(dict.fromkeys((*row.cls.notes, *(row.limit.notes if row.limit else ()), *notes)))
-    names: Any = {"second_minimum": row.cls.second_minimum, "at_bound": row.cls.at_bound}
-    limit = row.limit and replace(row.limit, notes=merged, **names)
-    return replace(row, cls=replace(row.cls, notes=merged), limit=limit)
+    remarks: dict[str, Any] = {"notes": merged}
+    for key in ("second_minimum", "at_bound"):
+        remarks[key] = tuple(sorted({*getattr(row.cls, key), *getattr(row.limit, key, ())}))
+    limit = row.limit and replace(row.limit, **remarks)
+    return replace(row, cls=replace(row.cls, **remarks), limit=limit)
 
 
 def row_from_dict(row: Mapping[str, Any]) -> Row:

@@ -39,7 +39,7 @@ def toy_row(
         limit = toy_limit(model, cl, tuple(quantiles), least, runner, statistic, method, None, None)
         keys = limit.to_dict() | keys
     cls = _stored(CLs, found).beside(cls.conventional or cls)
-    row = row_of(excess, cls, limit and _stored(UpperLimit, limit))
+    row = row_of(cls, excess, limit and _stored(UpperLimit, limit))
     return replace(row, toys={key: keys[key] for key in TOY_KEYS if key in keys})
 
 
