@@ -14,8 +14,8 @@ from histforge.inference.soft_bins import has_uncertainty, signal_in
 NEARLY_EMPTY, NEARLY_EMPTY_IF_CERTAIN = 1.25, 4.5
 # With more events in every bin, the formulae hold whatever the background.
 _PLENTY = 25.0
-# The share of the sensitivity from which the formulae's CLs can be over 10% too low.
-LEAST_SHARE = 0.2
+# With this share of the sensitivity in an empty bin, CLs is 0.058 where the formulae give 0.05.
+LEAST_SHARE = 1 / 3
 # The least q0 that nearly empty bins must give for their events to matter.
 _LEAST_EXCESS = 1.0
 

@@ -67,14 +67,19 @@ class Hypothesis:
         self.profile = Profile(fitter, self._fits.rows(own), self._minima[own], basins)
 
         self._distinct, self._twin = model.background_twins().unique(return_inverse=True)
-        rows = self._rows_in(_FREE, _TESTED)
+        # The free fit goes on from the background's, so that the scale of the signal cannot matter.
+        # Along a curved POI, 0 may be a cusp that it could not leave.
+        rows = self._rows_in(_TESTED, *[_FREE] * (self.column in fitter.curved))
         self._fit(torch.cat([rows, self._rows_in(_BACKGROUND, members=self._distinct)]))
         self._copy_background()
+        rows = self._rows_in(_FREE, _TESTED)
         rows = rows[~self._minima.value[rows].isfinite()]
-        self._fit(rows, self.background.point[rows % self._size])
+        if self.discovery:
+            self._fit(rows, self.background.point[rows % self._size])
+            rows = rows[:0]
         # The minima of the alternative from which the Asimov data were made.
         self._source: Tensor | None = None
-        self._renew_asimov_data()
+        self._renew_asimov_data(rows)
         self._require_solutions()
 
     def start_over(self, global_search: bool) -> None:
@@ -186,8 +191,12 @@ class Hypothesis:
                 points.clamp_(fits.low, fits.high)
             self.fitter.note_rivals(fits, self.background)
 
-    def _renew_asimov_data(self) -> Tensor:
-        """Make and fit Asimov data for the members whose alternative is new, and return those."""
+    def _renew_asimov_data(self, waiting: Tensor | None = None) -> Tensor:
+        """Make and fit Asimov data for the members whose alternative is new, and return those.
+
+        Args:
+            waiting: Other fits to do in the same batch, from the background's minimum.
+        """
         members, value = self._members, self._alternative.value
         if self._source is not None:
             members = members[(value != self._source) & ~value.isnan()]
@@ -203,11 +212,13 @@ class Hypothesis:
         else:
             self._fit(free)
         self.profile.changed(free)
-        if len(rows := self._rows_in(_EXPECTED, members=members)):
-            self._fits.data[rows] = data
-            self._fit(rows)
-            lost = ~self._minima.value[rows].isfinite()
-            self._fit(rows[lost], point[lost])
+        rows = self._rows_in(_EXPECTED, members=members)
+        waiting = rows[:0] if waiting is None else waiting
+        self._fits.data[rows] = data[: len(rows)]
+        starts = [self._fits.start[rows], self.background.point[waiting % self._size]]
+        self._fit(torch.cat([rows, waiting]), torch.cat(starts))
+        lost = (~self._minima.value[rows].isfinite()).nonzero()[:, 0]
+        self._fit(rows[lost], point[lost])
         return members
 
     def _approach(self, rows: Tensor) -> None:

@@ -128,9 +128,11 @@ class Profile:
         below = (minimum.value < free - _DISORDER - 1e-12 * minimum.value.abs()).nonzero()[:, 0]
         if not len(below):
             return below
-        # A held value outside the free fit's bounds may well be better.
+        # A held value outside the free fit's bounds may well be better. A free fit that has failed
+        # again and again is given up.
         rows, point = fits.row[below], minimum.point[below]
         inside = ((point >= self.fits.low[rows]) & (point <= self.fits.high[rows])).all(1)
+        inside &= self.free.value[rows].isfinite() | (self.stamp[rows] < _MOST_REPEATS)
         return below[inside][lowest_of_each(rows[inside], minimum.value[below[inside]])]
 
     def _replace_free(self, fits: Fits, minimum: Minimum) -> None:
