@@ -228,7 +228,10 @@ def test_patchsets_are_paired_by_digest_whatever_their_names(archive, command):
 
 def test_each_point_gets_its_best_expected_region(archive, command):
     strong, weak = YIELDS["m300_0"], YIELDS["m400_100"]
-    points = {"A": {"p": strong, "q": weak, "r": weak}, "B": {"p": weak, "q": strong, "r": {}}}
+    points = {
+        "A": {"p": strong, "q": weak, "r": weak},
+        "B": {"p": weak, "q": strong, "r": {"SR": [1.0]}},
+    }
     # B's deficit gives it the lower observed CLs for every point, which must not count.
     backgrounds = {"A": background((40, 15)), "B": background((8, 1))}
     files = {f"{region}/BkgOnly.json": document for region, document in backgrounds.items()}

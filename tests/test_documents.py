@@ -190,7 +190,7 @@ def test_checks_beyond_the_schema(document, cause):
 
 
 def test_a_workspace_in_place_of_a_model_points_to_compile():
-    with pytest.raises(AttributeError, match=r"workspace\.compile\(\)"):
+    with pytest.raises(hf.InputError, match=r"\.compile\(\)"):
         hf.cls(hf.load(two_bin()))
 
 

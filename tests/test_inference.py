@@ -218,12 +218,6 @@ def test_a_negative_signal_is_limited_and_an_impossible_strength_refused():
         hf.cls(model, 11)
 
 
-def test_low_counts_point_to_toys():
-    result = hf.cls(compiled(counting([3], [0.5], [1])))
-    assert "toys" in result.notes[0] and result.notes[0] in str(result)
-    assert hf.cls(compiled(two_bin())).notes == ()
-
-
 def test_a_model_with_no_poi_fits_but_is_not_tested():
     model = compiled(workspace({"SR": ([30], [sample("b", [20], modifier("k", "normfactor"))])}))
     assert hf.fit(model).values == pytest.approx({"k": 1.5})

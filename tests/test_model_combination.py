@@ -220,8 +220,11 @@ def test_a_control_measurement_needs_no_poi():
     search = counting([5], [10], [14], modifier("k", "normfactor"))
     model = hf.combine_models(hf.load(control).compile(poi=""), compiled(search), shared="k")
     assert hf.fit(model).values == pytest.approx({"mu": 0.4, "k": 1.2})
-    with pytest.raises(hf.InputError, match="'model1' lacks its POI 'mu'"):
-        hf.combine_models(compiled(control), compiled(search))
+    no_signal = hf.combine_models(compiled(control), compiled(search), shared="k")
+    assert hf.fit(no_signal).values == pytest.approx({"mu": 0.4, "k": 1.2})
+    misspelt = workspace({"CR": ([120], [sample("b", [100], modifier("Mu", "normfactor"))])})
+    with pytest.raises(hf.InputError, match=r"'model1' lacks its POI 'mu'.*'Mu'"):
+        hf.combine_models(compiled(misspelt), compiled(search))
 
 
 def test_what_cannot_be_combined_is_refused():

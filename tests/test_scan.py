@@ -5,6 +5,7 @@ import math
 import pickle
 import subprocess
 import sys
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -13,6 +14,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import histforge as hf
+from histforge.scanning import batch
 from tests.scanned import EXAMPLES, YIELDS, assert_same, background, numbers, patch, patchset
 from tests.workspaces import modifier, normsys, two_bin
 
@@ -71,17 +73,52 @@ def test_bad_points_get_a_status_and_leave_the_others_alone(tmp_path, save):
     (tmp_path / "patch.cut.json").write_text('[{"op": "add", ')
     save([{"op": "remove", "path": "/channels/7"}], "patch.astray.json")
     save([], "patch.empty.json")
+    save(patch({"SR": [0.0, 0.0]}), "patch.zeros.json")
+    unscaled = {"name": "signal", "data": [1.0, 2.0], "modifiers": []}
+    save([patch({"SR": [1.0, 2.0]})[0] | {"value": unscaled}], "patch.unscaled.json")
     save(patch({"SR": [1.0]}), "patch.short.json")
     fixed = {"name": "mu_top", "fixed": True}
     setting = {"op": "add", "path": "/measurements/0/config/parameters/-", "value": fixed}
     save([*patch({"CR": [-1e9]}), setting], "patch.negative.json")
     result = hf.scan(background(), tmp_path, limits=True)
     reasons = {row.name: row.status for row in result.failed}
-    wanted = {"cut": "JSON", "astray": "/channels/7", "empty": "no signal", "short": "bins"}
+    wanted = {"cut": "JSON", "astray": "/channels/7", "unscaled": "POI", "short": "bins"}
     assert reasons.keys() == {*wanted, "negative"}
     assert all(part in reasons[name] for name, part in wanted.items())
+    for row in (result["empty"], result["zeros"]):
+        assert (row.status, row["CLs_obs"], row["limit_obs"], row.z) == ("ok", 1, None, 0)
     assert all(row["CLs_obs"] is None and row.limit is None for row in result.failed)
     assert_same([result[name] for name in YIELDS], hf.scan(background(), YIELDS, limits=True))
+
+
+def test_a_batch_too_large_for_memory_is_halved_with_its_model_released(monkeypatch):
+    real, models = batch.computed_rows, []
+
+    def cramped(model, *arguments):
+        assert not any(alive() for alive in models)
+        if model.members > 1:
+            model.itself = model
+            models.append(weakref.ref(model))
+            raise RuntimeError("DefaultCPUAllocator: can't allocate memory")
+        return real(model, *arguments)
+
+    whole = hf.scan(background(), YIELDS, workers=1)
+    monkeypatch.setattr(batch, "computed_rows", cramped)
+    assert_same(hf.scan(background(), YIELDS, workers=1), whole)
+    assert models
+
+
+def test_a_device_that_has_died_is_tried_once(monkeypatch):
+    attempts = []
+
+    def dead(*arguments):
+        attempts.append(arguments)
+        raise RuntimeError("CUDA error: unspecified launch failure")
+
+    monkeypatch.setattr(batch, "computed_rows", dead)
+    with pytest.raises(hf.FitError, match="launch failure"):
+        hf.scan(background(), YIELDS, workers=1)
+    assert len(attempts) == 1
 
 
 def test_batches_workers_and_executors_change_nothing(grid):

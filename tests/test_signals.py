@@ -110,10 +110,9 @@ def test_wrong_yields_are_a_status_and_a_wrong_array_is_an_error():
     points = {
         "a": {"SR": [1]},
         "b": {"SR": [1, "x"]},
-        "c": {"SR": [0, 0]},
         "d": {"SR": [np.nan, 1]},
     }
-    causes = ["2 bins but 1", "finite", "changes no bin", "finite"]
+    causes = ["2 bins but 1", "finite", "finite"]
     assert all(c in r.status for c, r in zip(causes, hf.scan(background(), points), strict=True))
     with pytest.raises(hf.InputError, match="2 yields for 3 bins"):
         hf.scan(background(), np.ones((4, 2)))
@@ -187,8 +186,10 @@ def test_a_prepared_background_answers_as_the_patched_workspace_does(device):
         assert prepared.discovery(yields).z == pytest.approx(hf.discovery(model).z, abs=1e-5)
     wanted = hf.cls(prepared.compile(UNCERTAIN)).observed
     assert prepared.cls(UNCERTAIN).observed == pytest.approx(wanted, rel=1e-6)
-    with pytest.raises(hf.InputError, match="changes no bin"):
-        prepared.cls({"SR": [0, 0]})
+    nothing = {"SR": [0, 0]}
+    assert prepared.cls(nothing).observed == 1
+    assert prepared.upper_limit(nothing).observed == np.inf
+    assert prepared.discovery(nothing).z == 0
 
 
 @pytest.mark.parametrize("data", ["observed", "prefit", "postfit"])

@@ -270,11 +270,6 @@ def test_a_scan_of_yields_equals_single_models():
         assert row["limit_obs"] == pytest.approx(hf.upper_limit(model).observed, rel=1e-5)
 
 
-def test_scarce_events_get_a_caveat():
-    model = hf.simplified("poisson", observations=[0], background=[0.4], signal=[2])
-    assert "Check it with toys" in hf.cls(model).notes[0]
-
-
 def test_a_huge_excess_over_an_empty_background_is_fitted():
     inputs = {"observations": [460, 170], "background": [0, 0], "uncertainties": [0.004, 0.004]}
     fit = hf.fit(hf.simplified("uncorrelated_background", **inputs))

@@ -94,3 +94,14 @@ def test_signal_uncertainties_equal_speys():
     )
     expected = 1 - theirs.exclusion_confidence_level(2.0)[0]
     assert hf.cls(ours, 2.0).observed == pytest.approx(expected, rel=3e-3)
+
+
+def test_spey_gets_the_likelihood_itself_when_it_asks_for_that():
+    model = through_spey()
+    tested, free = (hf.fit(MODEL, fixed=fixed).twice_nll / 2 for fixed in ({"mu": 1}, None))
+    assert model.likelihood(1.0, return_nll=False) == pytest.approx(np.exp(-tested))
+    assert model.likelihood(1.0) == pytest.approx(tested)
+    options = {"allow_negative_signal": False, "return_nll": False}
+    assert model.maximize_likelihood(**options)[1] == pytest.approx(np.exp(-free))
+    for call in (model.asimov_likelihood, lambda **x: model.maximize_asimov_likelihood(**x)[1]):
+        assert call(return_nll=False) == pytest.approx(np.exp(-call(return_nll=True)))

@@ -104,6 +104,8 @@ def formula_model(seed):
         f"k_full rateParam * full {root} mu",
         f"k_cont rateParam * cont 1-{root} mu",
     ]
+    if seed % 3 == 0:  # A free factor lets the shape alone decide.
+        lines += [f"k rateParam * {name} 1 [0,100]" for name in ("sig", "full", "cont")]
     with tempfile.TemporaryDirectory() as folder:
         (card := Path(folder) / "card.txt").write_text("\n".join(lines), encoding="utf-8")
         return hf.load(card).compile(poi="mu"), float(10 ** rng.uniform(-1, 1.5))

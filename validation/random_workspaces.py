@@ -62,7 +62,9 @@ def crosses_at(model, limit):
     """Return whether CLs, computed afresh, passes 0.05 at the observed and the median limit."""
     for index in (0, 3):
         if math.isfinite(mu := numbers(limit)[index]):
-            below, above = (numbers(hf.cls(model, mu * k, **FORMULAE))[index] for k in (0.999, 1.001))
+            below, above = (
+                numbers(hf.cls(model, mu * k, **FORMULAE))[index] for k in (0.999, 1.001)
+            )
             if not below > 0.05 > above:
                 return False
     return True
@@ -86,7 +88,9 @@ def check(seed):
             faults.append("limit is no crossing")
         if seed % 2 == 0:
             factor = 10.0 ** (seed % 13 - 6)
-            scaled = hf.upper_limit(hf.load(with_signal_scaled(document, factor)).compile(), **FORMULAE)
+            scaled = hf.upper_limit(
+                hf.load(with_signal_scaled(document, factor)).compile(), **FORMULAE
+            )
             if not np.allclose(numbers(scaled) * factor, numbers(limit), rtol=1e-3):
                 faults.append("scale matters")
     except hf.FitError as error:

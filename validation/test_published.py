@@ -1,33 +1,45 @@
 """Published ATLAS likelihoods, one point at a time."""
 
 import json
+from dataclasses import replace
 
 import pyhf
 import pytest
+from scipy import stats
 
 import histforge as hf
-from validation.reference import GRIDS, assert_matches, grid_points, read
+from histforge.model import compile_specs
+from validation.reference import (
+    GRIDS,
+    PINNED_LIMITS,
+    assert_matches,
+    expectations,
+    grid_points,
+    method_for,
+    read,
+)
 
 pytestmark = pytest.mark.filterwarnings("ignore::histforge.errors.HistforgeWarning")
 
 
-def all_results(model, expected):
-    result = hf.cls(model).to_dict() | {"Z": hf.discovery(model).z}
+def all_results(model, expected, calctype="auto"):
+    result = hf.cls(model, calctype=calctype).to_dict()
+    result["Z"] = hf.discovery(model, calctype=calctype).z
     if "limit_obs" in expected or "limit_exists" in expected:
-        return hf.upper_limit(model).to_dict() | result
+        return hf.upper_limit(model, calctype=calctype).to_dict() | result
     return result
 
 
 @pytest.mark.parametrize("grid", GRIDS)
 def test_every_point_of_a_grid(data, grid):
     points = grid_points(grid)
-    for name, expected in read(data / "pyhf" / grid / "expected.json").items():
+    for name, expected in expectations(grid).items():
         model = points[name].compile()
         if expected.get("no_signal"):
             with pytest.raises(hf.InputError, match="no signal"):
                 hf.cls(model)
         else:
-            assert_matches(all_results(model, expected), expected)
+            assert_matches(all_results(model, expected, method_for(grid)), expected)
 
 
 def test_four_top(data):
@@ -36,21 +48,38 @@ def test_four_top(data):
     assert_matches(result, expected)
 
 
-@pytest.mark.parametrize(
-    ("grid", "name"),
-    [("1Lbb", "C1N2_Wh_hbb_400_150"), ("3L-eRJR", "ERJR_200p0_1p0"), ("staus", "DS_260_1_Staus")],
-)
-def test_pyhf_confirms_a_minimum_below_the_reference(data, grid, name):
-    workspace = grid_points(grid)[name]
-    theirs = pyhf.Workspace(workspace.to_dict(), validate=False)
-    pdf, model = theirs.model(validate=False), workspace.compile()
+def test_a_wrong_likelihood_fails_the_comparison(data):
+    name, expected = next(iter(expectations("sbottom-A").items()))
+    spec = grid_points("sbottom-A")[name].spec()
+    wide = {key: x._replace(sigma=2 * x.sigma) for key, x in spec.constraints.items()}
+    result = hf.cls(compile_specs([replace(spec, constraints=wide)]))
+    with pytest.raises(AssertionError):
+        assert_matches(result.to_dict(), expected)
 
-    def pyhf_nll(mu):
-        values = hf.fit(model, fixed={model.poi: mu}).values
-        return -pdf.logpdf([values[key] for key in pdf.config.par_names], theirs.data(pdf))[0]
 
-    listed = read(data / "pyhf" / grid / "expected.json")[name]["half_deviance"]
-    assert pyhf_nll(1) - pyhf_nll(0) < listed["tested"] - listed["background"] - 0.3
+@pytest.mark.parametrize("name", PINNED_LIMITS)
+def test_pyhf_confirms_a_physical_minimum_below_the_reference(data, name):
+    workspace = grid_points("staus")[name]
+    pdf = pyhf.Workspace(workspace.to_dict(), validate=False).model(validate=False)
+    model = workspace.compile()
+    asimov = model.with_data(hf.asimov_data(model))
+    background = hf.fit(model, fixed={model.poi: 0}).values
+    their_data = pdf.expected_data([background[key] for key in pdf.config.par_names])
+
+    def pyhf_nll(values):
+        return -pdf.logpdf([values[key] for key in pdf.config.par_names], their_data)[0]
+
+    listed = read(data / "pyhf/staus/expected.json")[name]["limit_exp"][4]
+    values = hf.fit(asimov, fixed={model.poi: listed}).values
+    rates = [
+        rate for samples in model.expected_yields(values).values() for rate in samples.values()
+    ]
+    assert min(rate.min() for rate in rates) >= 0
+    # At the +2σ limit q would have to be this large.
+    target = (2 - stats.norm.ppf(0.05 * stats.norm.cdf(2))) ** 2
+    assert 2 * (pyhf_nll(values) - pyhf_nll(background)) < target - 0.05
+    floored = hf.upper_limit(workspace.compile(floor=True)).expected
+    assert all(floored[i] == pytest.approx(x, 5e-4) for i, x in PINNED_LIMITS[name].items())
 
 
 def test_the_command_on_a_patchset(data, command):

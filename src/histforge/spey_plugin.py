@@ -6,6 +6,7 @@ profile fit itself.
 
 from __future__ import annotations
 
+import inspect
 import math
 import os
 from collections.abc import Callable, Mapping, Sequence
@@ -31,6 +32,20 @@ Array = NDArray[np.float64]
 Held = float | Mapping[int | str, float] | None
 Bounds = Sequence[tuple[float | None, float | None]] | None
 _OBSERVED = spey.ExpectationType.observed
+
+
+def _as_asked(nll: float) -> float:
+    """Return −ln L, or L if the method of Spey that is calling was given `return_nll=False`.
+
+    Spey 0.2.7 neither passes that argument to a backend nor applies it to the answer, so it can
+    only be read from the caller's frame.
+    """
+    frame = inspect.currentframe()
+    while frame is not None and frame.f_globals is globals():
+        frame = frame.f_back
+    if frame is None or not frame.f_globals.get("__name__", "").startswith("spey."):
+        return nll
+    return nll if frame.f_locals.get("return_nll", True) else math.exp(-nll)
 
 
 class HistforgeBackend(spey.BackendBase):
@@ -159,7 +174,8 @@ class HistforgeBackend(spey.BackendBase):
         if data is None and (asimov := self._last_asimov.get(str(expected))) is not None:
             rows = torch.cat([rows, asimov])  # A test asks for the same fit to these next.
         nll, point = self._fit(rows, poi_test, True, **options)
-        return (nll, point) if return_parameters else nll
+        value = _as_asked(nll)
+        return (value, point) if return_parameters else value
 
     def minimize_negative_loglikelihood(
         self,
@@ -174,8 +190,8 @@ class HistforgeBackend(spey.BackendBase):
         chosen = self._data(expected, data)
         nll, point = self._fit(chosen, fixed_poi_value, allow_negative_signal, **options)
         if poi_indices is None:
-            return float(point[self._column]), nll
-        return {key: float(point[self._index(key)]) for key in poi_indices}, nll
+            return float(point[self._column]), _as_asked(nll)
+        return {key: float(point[self._index(key)]) for key in poi_indices}, _as_asked(nll)
 
     def asimov_negative_loglikelihood(
         self,

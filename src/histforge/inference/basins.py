@@ -44,7 +44,10 @@ class Basins:
     def add(self, fits: Fits, minimum: Minimum) -> None:
         """Keep the minima of the families that have several, unless their basins are known."""
         found = minimum.value.isfinite()
-        if not len(twice := ((minimum.rival >= 0) & found).nonzero()[:, 0]) and self._points is None:
+        if (
+            not len(twice := ((minimum.rival >= 0) & found).nonzero()[:, 0])
+            and self._points is None
+        ):
             return
         several = (self._added > 0).index_fill_(0, self._family[fits.row[twice]], True)
         rows = (several[self._family[fits.row]] & found).nonzero()[:, 0]

@@ -105,13 +105,14 @@ class Counting:
         reference: Tensor,
         alternative: Tensor,
         data: Tensor,
-        sign: Tensor | float = 1.0,
+        sign: Tensor | None = None,
         share: Tensor | None = None,
     ) -> Tensor:
         """Return ln P of a low ratio of `null` to `reference`, under `null` and `alternative`.
 
         That is as low as on the data or, with a `share`, as at that quantile of the alternative.
         """
+        sign = torch.ones_like(data[:, :1]) if sign is None else sign
         points = torch.cat([null, reference, alternative])
         expected = self.model.select(members.repeat(3)).expected_data(points).view(3, *data.shape)
         pair = points[: 2 * len(data)]
@@ -136,7 +137,7 @@ class Counting:
             # By Cantelli's inequality, the quantile then lies within half a period of the mean.
             share = share.unsqueeze(1)
             period = period * ((share / (1 - share)).sqrt() / 6.7).clamp(1, 10)
-        score = soft.score * torch.as_tensor(sign).to(data).view(-1, 1, 1)
+        score = soft.score * sign.unsqueeze(2)
         sums = [
             PoissonSum(rate, weight, log_chance, score, mean, variance + blur**2, period)
             for rate, log_chance, mean in zip(rates[::2], soft.log_chance, means, strict=True)

@@ -6,7 +6,13 @@ import math
 
 from torch import Tensor
 
-from histforge.inference.arguments import Expectation, Statistic, check_choice, check_strength
+from histforge.inference.arguments import (
+    Expectation,
+    Statistic,
+    check_choice,
+    check_model,
+    check_strength,
+)
 from histforge.inference.fitter import Fits, Fitter
 from histforge.inference.profile import Profile
 from histforge.model import Model
@@ -45,6 +51,7 @@ def statistic(
         mu: The tested value of the POI; "q0" always tests 0.
         kind: "qtilde", "q", "q0" or the two-sided "t" of Cowan et al., arXiv:1007.1727.
     """
+    check_model(model)
     check_choice(kind, Statistic, "a test statistic")
     check_strength(mu, 0.0 if kind == "qtilde" else -math.inf)
     fitter, column = Fitter(model, global_search), model.poi_index
@@ -71,6 +78,7 @@ def asimov_data(
         expected: With the nuisance parameters fitted to the data, or before any fit: those with
             a constraint at its centre, and the others at their starting values.
     """
+    check_model(model)
     check_choice(expected, Expectation, "a kind of expectation")
     check_strength(mu, -math.inf)
     fitter = Fitter(model, global_search)

@@ -34,7 +34,7 @@ _MOST_WAYS, _MOST_INFLATIONS = 8, 4
 _LEAST_RETURN = 0.4
 # A change in the NLL too small to be worth a restart.
 _LEAST_COST = 0.01
-_LEAST_PULL, _FLIPS_TRIED, _MOST_FLIPS = 0.02, 32, 6
+_LEAST_PULL, _FLIPS_TRIED, _MOST_FLIPS = 0.02, 48, 6
 # How many standard deviations from zero a revived factor starts.
 _REVIVAL = 6.0
 _PERFECT = 1e-9
@@ -53,7 +53,7 @@ def suspect_starts(
     if expansion.model.grid is not None:
         screen = _Screen(expansion, expansion.model.grid, low, high)
         found += [tamed(expansion, restarts) for restarts in screen.single_moves()]
-        found += [*screen.inflations(), *screen.revivals(), *screen.flips(thorough)]
+        found += [*screen.inflations(), *screen.revivals(), *screen.flips()]
         convexity = screen.convexity()
     suspect = torch.zeros_like(thorough)
     for restarts in found:
@@ -125,23 +125,27 @@ class _Screen:
             found.append(Restarts(several, point))
         return found
 
-    def flips(self, thorough: Tensor) -> list[Restarts]:
-        """Where there are several minima, change the signs of pulls that might do as well so.
+    def flips(self) -> list[Restarts]:
+        """Change the signs of the pulls that might do as well so, if any sample is steep.
 
         A steep one-sided variation has a basin on either side, too narrow for the grid to meet.
+        The scores of steep variations also crowd the others out of `single_moves`.
         """
-        if not self.model.inflations or not thorough.any():
+        if not self.model.inflations:
             return []
         expansion, pull = self.expansion, self._shared(self.theta)
         across = self.open & (self.grid * pull < 0) & (pull.abs() > _LEAST_PULL)
-        score = (self.change + self.rise).where(across & thorough[:, None, None], math.inf)
+        score = (self.change + self.rise).where(across, math.inf)
         owner, column = _most_negative(score.amin(2), _FLIPS_TRIED)
+        if not len(owner):
+            return []
         now = self.theta[owner, column]
         starts = self.theta[owner].scatter_(1, column[:, None], -now[:, None])
         change = expansion.totals_at(owner, starts) - expansion.total[owner]
         rise = (expansion.slope[owner] * change).sum(1)
         rise += 2 * now * (expansion.prior * self.centre)[owner, column]
-        score = torch.zeros_like(self.theta).index_put_((owner, column), rise - _LEAST_COST)
+        margin = _LEAST_COST + _SAFE_SHARE * now.square() / 2
+        score = torch.zeros_like(self.theta).index_put_((owner, column), rise - margin)
         owner, column = _most_negative(score, _MOST_FLIPS)
         flipped = -self.theta[owner, column, None]
         return [Restarts(owner, self.theta[owner].scatter_(1, column[:, None], flipped))]

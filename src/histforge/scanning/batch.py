@@ -9,7 +9,7 @@ from typing import Any
 
 from torch.linalg import LinAlgError
 
-from histforge.errors import HistforgeError, explaining_lack_of_memory, is_out_of_memory
+from histforge.errors import FitError, HistforgeError, explaining_lack_of_memory
 from histforge.formats.text import collector_paused
 from histforge.inference.arguments import (
     Calctype,
@@ -113,9 +113,10 @@ def _fit(background: Background, signals: list[Any], settings: Settings) -> list
     """Return the rows of a batch. Halves find out whether it is too large, or one point is bad."""
     try:
         return _test(background, signals, settings)
-    except Exception as error:
-        if not (isinstance(error, HistforgeError | LinAlgError) or is_out_of_memory(error)):
-            raise  # A device that has died would fail every half too.
+    except (HistforgeError, RuntimeError) as error:
+        if not isinstance(error, HistforgeError | LinAlgError):
+            # A device that has died would fail every half too.
+            raise FitError(f"The scan cannot go on: {_failure(error).status}") from error
         if len(signals) == 1:
             return [_failure(error)]
     gc.collect()  # The failed model's objects refer to each other, and would stay in memory.

@@ -18,6 +18,7 @@ from histforge.inference.bayes.survey import Survey
 from histforge.inference.fitter import Fitter
 from histforge.inference.toys.ensemble import check_seed
 from histforge.model import Model
+from histforge.result import bound_note
 
 POI_RHAT, NUISANCE_RHAT = 1.01, 1.05
 MOST_EFFECTIVE_SAMPLES, MOST_CHAINS = 10**7, 2**14
@@ -80,7 +81,8 @@ def posterior(
         survey = Survey(fitter, fitter.fits().within(model.poi_index, low, high), density)
         batch = Chains(survey.target, survey.landmarks, chains, np.random.default_rng(seed))
         draws, quality = _sample(batch, wanted, max_draws)
-    notes = survey.notes
+        fitter.note_bounds(survey.fits, survey.best)
+    notes = [*survey.notes, *bound_note(fitter.at_bound())]
     if prior_range is None and model.low[0, model.poi_index] < 0:
         notes.append(f"The prior leaves out {model.poi} < 0. Give a prior range to include it.")
     return Posterior(
