@@ -13,10 +13,9 @@ from typing import TYPE_CHECKING
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import normalize, pad
+from torch.nn.functional import pad
 
 from histforge.solver import Restarts
-from histforge.solver.problem import dot
 
 if TYPE_CHECKING:
     from histforge.model.expansion import BinnedExpansion
@@ -61,8 +60,7 @@ def scattered(
     evidence = (dead & (information < 1e-24)) | (constrained & (tension > 1))
     hints = (dead & model.nuisances) | (convexity < -_WOBBLE)
     hints |= (width > 0) & ((theta - centre).abs() > _STRONG_PULL * width)
-    if (tense := (tension > _WOBBLE).any(1, keepdim=True)).any():
-        hints |= tense & (_least_bend(expansion, width, probe) < -_WOBBLE)
+    hints |= tension > _WOBBLE
     thorough = thorough | evidence.any(1)
     if expansion.force is not None:  # The region where totals are ≥ 0 may come in pieces.
         suspect = suspect | (expansion.force > 0).any(1)
@@ -106,20 +104,6 @@ def tamed(expansion: BinnedExpansion, restarts: Restarts) -> Restarts:
             break
         point[rows] = torch.lerp(expansion.theta[owner[rows]], point[rows], _RETREAT)
     return restarts
-
-
-def _least_bend(expansion: BinnedExpansion, width: Tensor, probe: Tensor) -> Tensor:
-    """Estimate the lowest eigenvalue of Σ w ∇²λ in units of the constraints, by Lanczos' method."""
-
-    def apply(vector: Tensor) -> tuple[Tensor, Tensor]:
-        image = width * expansion.bend_along(width * vector)
-        return image, dot(vector, image)
-
-    first = normalize(probe * (width > 0), dim=1)
-    image, top = apply(first)
-    second = normalize(image - top * first, dim=1)
-    coupling, bottom = dot(second, image), apply(second)[1]
-    return (top + bottom) / 2 - torch.hypot((top - bottom) / 2, coupling)
 
 
 @lru_cache(maxsize=64)
