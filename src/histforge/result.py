@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from html import escape
@@ -39,7 +40,9 @@ class Result(ABC):
         """Return the view for people."""
 
     def __str__(self) -> str:
-        return str(self.table())
+        # `print` raises on a σ that the stream's encoding lacks, as on Windows into a pipe.
+        encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
+        return str(self.table()).encode(encoding, "backslashreplace").decode(encoding)
 
     def _repr_html_(self) -> str:
         return html_table(self.table())

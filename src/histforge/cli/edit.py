@@ -10,7 +10,8 @@ import click
 
 import histforge as hf
 from histforge.cli.options import Command, takes_workspace
-from histforge.cli.output import output_file_option, write_json
+from histforge.cli.output import output_file_option, printed_instead, write_json
+from histforge.errors import OutputError
 
 Pairs = tuple[tuple[str, str], ...]
 _TYPES = ("histosys", "lumi", "normfactor", "normsys", "shapefactor", "shapesys", "staterror")
@@ -18,10 +19,14 @@ _TYPES = ("histosys", "lumi", "normfactor", "normsys", "shapefactor", "shapesys"
 
 def emit(workspace: hf.Workspace, output_file: str | None) -> None:
     """Write a workspace to a file, or else to stdout."""
-    if output_file:
-        workspace.save(output_file)
-    else:
+    if not output_file:
         write_json(workspace.reading.document)
+        return
+    try:
+        workspace.save(output_file)
+    except OutputError as error:
+        write_json(workspace.reading.document)
+        raise printed_instead(error) from None
 
 
 def takes_document(*own_flags: str) -> Callable[[Command], Command]:

@@ -8,7 +8,7 @@ import click
 
 import histforge as hf
 from histforge.cli.options import device_option, takes_workspace
-from histforge.cli.output import output_file_option, prints_result, write_json
+from histforge.cli.output import output_file_option, prints_result, writable, write_json
 from histforge.result import Result
 
 _kind = click.option(
@@ -40,7 +40,12 @@ def _columns(flag: str) -> Any:
     multiple=True,
     help="A control region; repeatable. '' for none.",
 )
-@click.option("--save", type=click.Path(dir_okay=False), help="Write the simplified model here.")
+@click.option(
+    "--save",
+    type=click.Path(dir_okay=False),
+    callback=writable,
+    help="Write the simplified model here.",
+)
 @click.option("--draws", default=2**12, help="Parameter vectors to draw.", show_default=True)
 @click.option("--seed", default=0, show_default=True)
 @click.option("--cl", default=0.95, help="The confidence level.", show_default=True)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from typing import Any
 
 import torch
@@ -14,14 +13,8 @@ from histforge.inference.fitter import Fitter, join, twice_difference
 from histforge.inference.profile import Profile
 from histforge.inference.statistics import check_within_bounds, free_fits, one_sided
 from histforge.model import Model
-from histforge.solver import Minimum, minimise
+from histforge.solver import Minimum
 
-# A rise in the NLL, of ten standard deviations, past which a fit may have lost its way.
-_FAR_OUT = 50.0
-_APPROACH_STEPS = 6
-_LARGE_FACTOR = 10.0
-# What a fit that failed is taken to have risen by.
-_FAILED_RISE = 1e5
 _MOST_ASIMOV_DATA = 4
 # The blocks of the table of fits, each with a row per member. The first two are the profile's.
 _FREE, _ASIMOV, _BACKGROUND, _TESTED, _EXPECTED = range(5)
@@ -97,15 +90,12 @@ class Hypothesis:
         members, rows = self._members, self._rows_in(_FREE, _TESTED)
         if self.discovery:  # Its Asimov data come from the tested fit, which must be settled first.
             self._search(rows)
-            self._approach(self._rows_in(_TESTED))
             rows = rows[:0]
         self._renew_asimov_data()
         on_asimov = [_EXPECTED] + [_ASIMOV] * (not self.fitter.model.asimov_is_best_fit)
         conditional = slice(2 * self._size, None)
         for _ in range(_MOST_ASIMOV_DATA):
             self._search(torch.cat([rows, self._rows_in(*on_asimov, members=members)]))
-            if not self.discovery:
-                self._approach(self._rows_in(_TESTED, _EXPECTED, members=members))
             self.profile.reconcile(self._fits.rows(conditional), self._minima[conditional])
             rows = rows[:0]
             if not len(members := self._renew_asimov_data()):
@@ -220,33 +210,6 @@ class Hypothesis:
         lost = (~self._minima.value[rows].isfinite()).nonzero()[:, 0]
         self._fit(rows[lost], point[lost])
         return members
-
-    def _approach(self, rows: Tensor) -> None:
-        """Where the tested μ looks far out of reach, also come at it in steps from below.
-
-        A nuisance parameter that hides the signal sits in a valley too narrow to find from afar.
-        """
-        fitter = self.fitter
-        origins = torch.where(rows < _EXPECTED * self._size, _BACKGROUND, _ASIMOV) * self._size
-        origins += rows % self._size
-        rise = self._minima.value[rows].nan_to_num(_FAILED_RISE, math.inf)
-        rise -= self._minima.value[origins]
-        if not (far := (rise > _FAR_OUT) & rise.isfinite()).any():
-            return
-        rows, rise, previous = rows[far], rise[far], self._minima.point[origins[far]]
-        path = self._fits.rows(rows)._replace(start=previous)
-        for step in range(_APPROACH_STEPS, -1, -1):
-            path = path.fixing(self.column, (self.mu or 0.0) * rise ** (-step / _APPROACH_STEPS))
-            if step == _APPROACH_STEPS - 2:  # Here the valley is lower, and still wide.
-                found = fitter.run(path)
-            else:
-                found = minimise(fitter.problem(path), path.start, tolerance=1e-2)
-            # A factor that has grown with μ, to cancel the signal, must go on growing.
-            ratio = rise.unsqueeze(1) ** (min(step, 1) / _APPROACH_STEPS)
-            grown = found.point.abs() > (previous.abs() * ratio.sqrt()).clamp(min=_LARGE_FACTOR)
-            previous = found.point
-            path = path._replace(start=(previous * ratio).where(grown, previous))
-        fitter.restart(self._fits, self._minima, rows, path.start)
 
     def _require_solutions(self) -> None:
         fitter, mu, background = self.fitter, self.mu, self.background

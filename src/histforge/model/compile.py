@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import torch
 
-from histforge.errors import InputError
+from histforge.errors import InputError, explaining_lack_of_memory
 from histforge.formats.text import collector_paused
 from histforge.model.binned import BinnedModel
 from histforge.model.channels import ChannelModel
@@ -15,6 +15,7 @@ from histforge.simplified_spec import SimplifiedSpec
 from histforge.spec import Spec
 
 
+@explaining_lack_of_memory()
 def compile_specs(
     specs: Sequence[Spec], *, device: str | torch.device = "cpu", threads: int = 1
 ) -> ChannelModel:
