@@ -241,6 +241,7 @@ def test_a_toy_scan_spends_its_toys_near_the_threshold_and_resumes(tmp_path, mon
         assert (
             hf.scan(document, signals, executor=executor, **options).to_list() == result.to_list()
         )
+    assert "< 0." in str(result)
     monkeypatch.setattr(batch, "toy_row", None)
     resumed = hf.scan(document, signals, output=tmp_path / "scan.json", workers=1, **options)
     assert resumed.to_list() == result.to_list()

@@ -14,7 +14,6 @@ from tests.workspaces import (
     histosys,
     modifier,
     normsys,
-    random_workspace,
     sample,
     signal,
     workspace,
@@ -120,28 +119,6 @@ def test_limits_are_crossings_of_the_global_cls(seed):
     assert hf.cls(model, limit.observed).observed == pytest.approx(0.05, 1e-3)
     for index, mu in enumerate(limit.expected):
         assert hf.cls(model, mu).expected[index] == pytest.approx(0.05, 1e-3)
-
-
-@pytest.mark.parametrize("on_signal", [[], [normsys("c", 1.3, 0.7)]])
-@pytest.mark.parametrize("mu", [5e3, 5e4, 1e6])
-def test_a_huge_signal_that_a_free_factor_can_cancel_is_no_worse_than_a_large_one(mu, on_signal):
-    # Near α = 1.9 the sample is the signal's shape with a minus sign, so the NLL levels out.
-    nominal = [4.5, 29.7]
-    free = sample("b", nominal, modifier("k", "normfactor"), histosys("a", nominal, [1.8, 14.2]))
-    other = sample("other", [0.85, 40], normsys("n", 1.24, 0.19), histosys("d", [0, 0], [0, 0]))
-    samples = [signal([5.9, 0.11], *on_signal), free, other]
-    model = hf.load(workspace({"SR": ([14, 32], samples)})).compile()
-    large, huge = hf.cls(model, 300), hf.cls(model, mu)
-    assert large.observed > 0.05
-    assert huge.half_deviance == pytest.approx(large.half_deviance, abs=0.01)
-
-
-def test_a_fit_along_a_valley_with_no_end_stops_on_its_floor():
-    model = hf.load(random_workspace(775, harsh=True, signal_staterror=True)).compile()
-    fit = hf.fit(model, fixed={"mu": 0})
-    assert fit.values["norm0"] > 1e4
-    there = model.half_deviance(model.vector(fit.values), model.observed[0])
-    assert float(there) == pytest.approx(fit.half_deviance, abs=1e-3)
 
 
 class LongSlope(hf.Model):

@@ -55,13 +55,14 @@ def test_the_two_bin_example(device):
 )
 def test_counting_experiments_equal_the_closed_form(s, b, n, device):
     model = compiled(counting([s], [b], [n]), device=device)
-    assert hf.cls(model).log_observed == pytest.approx(exact_log_cls(1, s, b, n), 1e-6)
+    formulae = {"calctype": "asymptotics"}
+    assert hf.cls(model, **formulae).log_observed == pytest.approx(exact_log_cls(1, s, b, n), 1e-6)
     for cl in (0.68, 0.95, 0.9999):
         root = optimize.brentq(
             lambda mu, cl=cl: exact_log_cls(mu, s, b, n) - math.log(1 - cl), 1e-3, 1e3
         )
-        assert hf.upper_limit(model, cl).observed == pytest.approx(root, 1e-5)
-    result = hf.discovery(model)
+        assert hf.upper_limit(model, cl, **formulae).observed == pytest.approx(root, 1e-5)
+    result = hf.discovery(model, **formulae)
     assert result.z == pytest.approx(math.sqrt(deviance(n, b)) * (n > b), abs=1e-5)
     assert result.expected_z == pytest.approx(math.sqrt(deviance(s + b, b)), 1e-5)
 
@@ -200,7 +201,9 @@ def test_events_that_only_the_signal_explains():
     model = compiled(counting([2], [0], [3]))
     assert hf.fit(model).values["mu"] == pytest.approx(1.5)
     assert (hf.discovery(model).p0, hf.discovery(model).z) == (0, math.inf)
-    assert hf.cls(model, 4).log_observed == pytest.approx(exact_log_cls(4, 2, 0, 3))
+    result = hf.cls(model, 4)
+    assert result.observed == pytest.approx(stats.poisson.cdf(3, 8), 1e-3)
+    assert result.conventional.log_observed == pytest.approx(exact_log_cls(4, 2, 0, 3))
 
 
 def test_a_start_with_a_negative_total_is_no_obstacle():

@@ -1,6 +1,7 @@
 """Lack of memory, narrow terminals and wrong argument types end in a message."""
 
 import gzip
+import io
 import os
 import shutil
 import subprocess
@@ -65,6 +66,12 @@ def test_a_table_is_printed_on_a_cp1252_stream(save):
         env=os.environ | {"PYTHONIOENCODING": "cp1252"},
     )
     assert b"0.0525155" in done.stdout and rb"2\u03c3" in done.stdout
+
+
+def test_a_result_is_printed_on_a_cp1252_stream(monkeypatch):
+    monkeypatch.setattr(sys, "stdout", stream := io.TextIOWrapper(io.BytesIO(), "cp1252"))
+    print(hf.cls(hf.load(two_bin()).compile()), flush=True)
+    assert rb"2\u03c3" in stream.buffer.getvalue()
 
 
 def test_a_checkout_needs_no_symbolic_link(tmp_path, save):

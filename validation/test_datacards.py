@@ -34,7 +34,7 @@ def near(entry, value):
 
 @entries_with("limit_obs")
 def test_limits(entry):
-    limit = hf.upper_limit(model_of(entry), quantiles=QUANTILES)
+    limit = hf.upper_limit(model_of(entry), quantiles=QUANTILES, calctype="asymptotics")
     assert limit.observed == near(entry, entry["limit_obs"])
     assert list(limit.expected) == near(entry, entry["limit_exp"])
 

@@ -20,7 +20,7 @@ def compute(folder, case):
         case {"op": "cls", "calculator": "toys"}:
             return hf.cls(workspace.compile(), call["mu"], toys=40_000, seed=1, workers=1)
         case {"op": "cls"}:
-            return hf.cls(workspace.compile(), call["mu"])
+            return hf.cls(workspace.compile(), call["mu"], calctype="asymptotics")
         case {"op": "limit"}:
             return hf.upper_limit(workspace.compile(), call["cl"])
         case {"op": "p0"}:

@@ -13,6 +13,11 @@ def test_fit_and_interval(name, data, device):
     fit, interval, poi = hf.fit(model), hf.interval(model), expected["poi"]
     found = [fit.values[poi], interval.best, fit.uncertainties[poi], *interval.interval]
     wanted = [expected["mu_hat"], expected["mu_hat"], expected["mu_err"], *expected["mu_interval"]]
+    if fit.at_bound:
+        # The reference inverts a Hessian that curves down along the parameter on its bound, which
+        # gives no covariance. With that parameter held, the error is the interval's half width.
+        wanted[2] = (wanted[4] - wanted[3]) / 2
+    assert fit.at_bound == (("mu_ZZ",) if name == "ttZ-3l" else ())
     assert found == pytest.approx(wanted, rel=0, abs=1e-3 * expected["mu_err"])
     statistic = hf.goodness_of_fit(model).statistic
     assert statistic == pytest.approx(2 * expected["half_deviance"], abs=1e-5)

@@ -27,8 +27,8 @@ def assert_holds(found, expected, entry):
         assert found[key] == close, key
 
 
-def results_of(model):
-    cls, limit = hf.cls(model).observed, hf.upper_limit(model)
+def results_of(model, **method):
+    cls, limit = hf.cls(model, **method).observed, hf.upper_limit(model, **method)
     return {
         "mu_hat": hf.fit(model).values["mu"],
         "cls_obs": cls,
@@ -60,7 +60,7 @@ def test_defaults_move_the_auxiliary_data(entry):
     expected = entry.get("width_barlow", entry)
     # Kinds without nuisance parameters have nothing to move.
     expected = {"mu_hat": expected["mu_hat"]} | expected.get("asimov_aux_moved", expected)
-    assert_holds(results_of(build(entry)), expected, entry)
+    assert_holds(results_of(build(entry), calctype="asymptotics"), expected, entry)
 
 
 def test_third_moments_follow_from_the_envelopes(data):

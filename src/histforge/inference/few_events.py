@@ -27,7 +27,8 @@ def rests_on_few_events(hypothesis: Hypothesis) -> Tensor | None:
     all use one method.
     """
     model = hypothesis.fitter.model
-    scarce = model.observed <= _PLENTY
+    # The sums need the true mean of every datum, which Spey's convention does not give.
+    scarce = (model.observed <= _PLENTY) & model.asimov_is_best_fit
     if not scarce.any() or not (scarce := scarce & model.poisson_data()).any():
         return None
     point = hypothesis.background.point

@@ -14,6 +14,9 @@ from histforge.inference.fitter import Fits
 from histforge.solver import Minimum
 from histforge.solver.roots import End
 
+# On a level profile, 2ΔNLL and its slope are only rounding, and their ratio means nothing.
+_ROUNDING = 1e-10
+
 
 class Ends(NamedTuple):
     """The lower and upper end of each interval, shape (interval, 2).
@@ -78,4 +81,4 @@ class _EndSearch(Crossings):
         self, searches: Tensor, fits: Fits, minimum: Minimum, rise: Tensor
     ) -> tuple[Tensor, Tensor]:
         q = self.best.rise(fits, minimum).clamp(min=1e-18)
-        return q.log() / 2, rise / q
+        return q.log() / 2, (rise / q).where(q > _ROUNDING, 0.0)

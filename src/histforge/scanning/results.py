@@ -155,8 +155,7 @@ class Scan(Result):
         for row in self.rows:
             cells: list[object] = [row.name, *[row.region] * regions]
             if row.cls:
-                logs = (row.cls.log_observed, row.cls.log_expected[2])
-                cells += [probability_text(each, 4) for each in logs]
+                cells += row.cls.brief()
             if row.limit:
                 band = dict(zip(row.limit.quantiles, row.limit.expected, strict=True))
                 cells += [row.limit.observed, band.get(0.5), *(row.cross_section_limits or ())[:1]]

@@ -91,7 +91,8 @@ class RootSearch:
         proposal = (position + newton.clamp(min=-5).minimum(stride)).minimum(room)
         crossed = (newton.abs() < _LAST_STEP) & (gap.abs() < _LAST_GAP) & (slope > 0)
         inside = crossed | ((proposal > low) & (proposal < high))
-        proposal = proposal.where(inside, ((low + high) / 2).fmax(position - 5))
+        halfway = ((low + high) / 2).where(high.isfinite(), (position + stride).minimum(room))
+        proposal = proposal.where(inside, halfway.fmax(position - 5))
 
         # Towards a true plateau the rise dies away. If it picks up, a crossing may yet come.
         travelled = position - self._first[searches]
