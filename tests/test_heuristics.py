@@ -181,6 +181,9 @@ class Wells(hf.Model):
     def expected_data(self, theta):
         return theta
 
+    def curved_parameters(self):
+        return torch.zeros_like(self.fixed[0])
+
 
 def a_basin_that_only_another_fit_can_find(_):
     model = Wells(lambda mu: [(0, 0.3, 1), (2.345, 1e-2 + 0.5 * mu * mu, 3)], 0.0)

@@ -191,10 +191,10 @@ def test_a_batch_gives_what_its_members_give_alone(make, seed, device):
         limits = search.results() if make is plain_spec else []
     assert hypothesis.fitter.failures == [""] * 3
     for spec, test in zip(specs, tests, strict=True):
-        alone = hf.cls(compile_specs([spec], device=device))
+        alone = hf.cls(compile_specs([spec], device=device), calctype="asymptotics")
         assert_allclose([test.observed, *test.expected], [alone.observed, *alone.expected], 1e-5)
     for spec, limit in zip(specs, limits, strict=False):
-        alone = hf.upper_limit(compile_specs([spec], device=device))
+        alone = hf.upper_limit(compile_specs([spec], device=device), calctype="asymptotics")
         assert_allclose([limit.observed, *limit.expected], [alone.observed, *alone.expected], 1e-5)
 
 

@@ -230,6 +230,13 @@ def test_the_gradient_of_the_limits_matches_finite_differences(observed, device)
 
 
 @pytest.mark.filterwarnings("ignore:.*has a signal already")
+def test_the_gradient_with_no_event_is_that_of_three_events():
+    found = hf.prepare(counting([1, 1], [0.2, 0.4], [0, 0])).limit_gradient({"SR": [2.0, 1.0]})
+    assert found.observed == pytest.approx(np.log(20) / 3, rel=1e-3)
+    assert found.observed_gradient["SR"] == pytest.approx([-np.log(20) / 9] * 2, rel=2e-3)
+
+
+@pytest.mark.filterwarnings("ignore:.*has a signal already")
 def test_the_gradient_of_a_counting_experiment_is_minus_limit_over_yield():
     found = hf.prepare(counting([1], [50], [55])).limit_gradient({"SR": 8.0})
     assert found.observed_gradient["SR"][0] == pytest.approx(-found.observed / 8, rel=1e-5)

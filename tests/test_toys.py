@@ -97,7 +97,7 @@ def test_each_toy_has_pyhfs_statistic():
     pyhf = pytest.importorskip("pyhf")
     model, theirs = hf.load(two_bin()).compile(), pyhf.Workspace(two_bin()).model()
     settings = theirs.config.suggested_init(), theirs.config.suggested_bounds(), [False] * 3
-    for ensemble in Experiment(model, 1.0, "qtilde", True).ensembles(12, 12):
+    for ensemble in Experiment(model, 1.0, "qtilde", True).ensembles(12, 12, 0, 0):
         ours = map_toys(model, ensemble.theta, 12, 0, ensemble.function, stream=ensemble.stream)
         data = draw(model, ensemble, 0).tolist()
         found = [pyhf.infer.test_statistics.qmu_tilde(1.0, x, theirs, *settings) for x in data]
@@ -107,7 +107,7 @@ def test_each_toy_has_pyhfs_statistic():
 @pytest.mark.parametrize("seed", [3, 9])
 def test_toy_fits_equal_those_of_observed_data(seed, device):
     model = hf.load(random_workspace(seed, harsh=True)).compile(device=device)
-    for ensemble in Experiment(model, 1.0, "qtilde", True).ensembles(3, 3):
+    for ensemble in Experiment(model, 1.0, "qtilde", True).ensembles(3, 3, 0, 0):
         ours = map_toys(model, ensemble.theta, 3, 0, ensemble.function, stream=ensemble.stream)
         alone = [hf.statistic(model.with_data(row)) for row in draw(model, ensemble, 0)]
         assert ours[:, 0] == pytest.approx(alone, rel=1e-5, abs=1e-4)

@@ -121,12 +121,10 @@ class CLs(PoiResult):
         """The expected CLs at −2, −1, 0, +1 and +2σ."""
         return tuple(map(math.exp, self.log_expected))
 
-    def brief(self) -> list[str]:
-        """Return the observed and the median expected CLs as text."""
-        return [probability_text(x, 4) for x in (self.log_observed, self.log_expected[2])]
-
     def __repr__(self) -> str:
-        observed, median = self.brief()
+        observed, median = (
+            probability_text(x, 4) for x in (self.log_observed, self.log_expected[2])
+        )
         return f"<CLs {observed} at {self.poi} = {self.mu:g}, median expected {median}>"
 
     def _numbers(self) -> Sequence[float]:

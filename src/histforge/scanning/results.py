@@ -155,7 +155,11 @@ class Scan(Result):
         for row in self.rows:
             cells: list[object] = [row.name, *[row.region] * regions]
             if row.cls:
-                cells += row.cls.brief()
+                toys = row.toys or {}
+                logs = (row.cls.log_observed, row.cls.log_expected[2])
+                bounds = toys.get("CLs_obs_is_bound"), toys.get("CLs_exp_is_bound", [False] * 5)[2]
+                for log, is_bound in zip(logs, bounds, strict=True):
+                    cells.append("< " * bool(is_bound) + probability_text(log, 4))
             if row.limit:
                 band = dict(zip(row.limit.quantiles, row.limit.expected, strict=True))
                 cells += [row.limit.observed, band.get(0.5), *(row.cross_section_limits or ())[:1]]

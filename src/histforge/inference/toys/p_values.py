@@ -76,14 +76,9 @@ class ToyCLs(_FromToys, CLs):
         rows = [(row[0], str(each)) for row, each in zip(table.rows, self._all(), strict=True)]
         return table._replace(title=f"{table.title}, from {self.toys} toys each", rows=rows)
 
-    def brief(self) -> list[str]:
-        """Return the observed and the median expected CLs as text, with errors or as bounds."""
-        observed, *band = self._all()
-        return [str(observed), str(band[2])]
-
     def __repr__(self) -> str:
-        observed, median = self.brief()
-        return f"<ToyCLs {observed} at {self.poi} = {self.mu:g}, median expected {median}>"
+        observed, *band = self._all()
+        return f"<ToyCLs {observed} at {self.poi} = {self.mu:g}, median expected {band[2]}>"
 
     def _all(self) -> list[Probability]:
         band = map(Probability, self.expected, self.expected_errors, self.expected_is_bound)
