@@ -11,7 +11,7 @@ from numpy.testing import assert_allclose
 
 import histforge as hf
 from validation.benchmarks import Comparison, timed
-from validation.reference import DATA, assert_matches, grid_points, read
+from validation.reference import DATA, assert_matches, expectations, grid_points
 
 # The least ratio to NextStat, and of every how many points it is timed on one.
 GRIDS = {"1Lbb": (40, 32), "sbottom-A": (10, 16), "staus": (3, 6)}
@@ -29,7 +29,7 @@ def run():
 
 
 def published(grid, target, stride):
-    files, expected = grid_files(grid), read(DATA / "pyhf" / grid / "expected.json")
+    files, expected = grid_files(grid), expectations(grid)
     seconds, result = timed(lambda _: hf.scan(*files), repeats=2)
     with_limits, limits = timed(lambda _: hf.scan(*files, limits=True), repeats=1)
     for row in result.to_list() + limits.to_list():

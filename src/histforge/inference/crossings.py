@@ -189,8 +189,9 @@ class Crossings(ABC):
             return False
         self._checked[searches] = True
         # The fit past a jump may only have lost its way, so it is repeated from below.
-        jumped = self._rows_of(self.roots.past_jump(searches))
-        self.fits.start[jumped] = self._below[jumped]
+        if len(jumped := self.roots.past_jump(searches)):
+            jumped = self._rows_of(jumped)
+            self.fits.start[jumped] = self._below[jumped]
         rows, fits = self._fits_at(searches)
         minimum = self.minimum[rows]
         before = minimum.value.clone()
@@ -204,6 +205,8 @@ class Crossings(ABC):
         self.minimum[rows] = minimum
         self.fits.start[rows] = minimum.point.where(minimum.value.isfinite()[:, None], fits.start)
         change = minimum.value - before
+        if not len(again) and not (change.abs() > 1e-6).any():
+            return True
         lower, higher = (self.owner[rows[mask]] for mask in (change < -1e-6, change > 1e-6))
         if len(again):
             log_z, _ = self.significance(searches, fits, minimum, torch.zeros_like(before))

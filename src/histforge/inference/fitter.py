@@ -164,7 +164,8 @@ class Fitter:
         if self.searches:
             problem = self.problem(fits)
             self._vet_warm_starts(problem, fits, minimum)
-            search_globally(problem, minimum)
+            if not (minimum.value <= self.model.perfect_fit).all():
+                search_globally(problem, minimum)
             self.note_rivals(fits, minimum)
         return minimum
 

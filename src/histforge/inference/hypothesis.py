@@ -67,9 +67,9 @@ class Hypothesis:
         self._copy_background()
         rows = self._rows_in(_FREE, _TESTED)
         rows = rows[~self._minima.value[rows].isfinite()]
-        if self.discovery:
-            self._fit(rows, self.background.point[rows % self._size])
-            rows = rows[:0]
+        if self.discovery:  # Its Asimov data come from the tested fit, which cannot wait.
+            lost, rows = rows[rows >= self._size], rows[rows < self._size]
+            self._fit(lost, self.background.point[lost % self._size])
         # The minima of the alternative from which the Asimov data were made.
         self._source: Tensor | None = None
         self._renew_asimov_data(rows)
@@ -85,12 +85,11 @@ class Hypothesis:
 
     def _search_everywhere(self) -> None:
         """Look for lower minima in every fit. Those of a background are shared by its signals."""
-        self._search(self._rows_in(_BACKGROUND, members=self._distinct))
+        # The fits from which Asimov data come are settled first.
+        first = self._rows_in(*[_TESTED] * self.discovery)
+        self._search(torch.cat([self._rows_in(_BACKGROUND, members=self._distinct), first]))
         self._copy_background()
-        members, rows = self._members, self._rows_in(_FREE, _TESTED)
-        if self.discovery:  # Its Asimov data come from the tested fit, which must be settled first.
-            self._search(rows)
-            rows = rows[:0]
+        members, rows = self._members, self._rows_in(_FREE, *[_TESTED] * (not self.discovery))
         self._renew_asimov_data()
         on_asimov = [_EXPECTED] + [_ASIMOV] * (not self.fitter.model.asimov_is_best_fit)
         conditional = slice(2 * self._size, None)

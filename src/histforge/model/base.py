@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import math
 import reprlib
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
@@ -50,6 +51,7 @@ class Model(ABC):
         observed: Shape (member, datum).
         chunk: How many rows the solver expands at once.
         kinks: Which parameters have a discontinuous derivative at 0, if any.
+        perfect_fit: A half deviance that no other minimum can beat or equal, if one is known.
         unimodal: Set it if there can be no second minimum, to save the search for one.
         can_floor: Whether a sample can fall below 0, so that `floor_cost` need not be 0.
         bounded_by_user: The parameters whose bounds `with_parameters` has set.
@@ -61,6 +63,7 @@ class Model(ABC):
     chunk: int = 256
     kinks: Tensor | None = None
     unimodal: bool = False
+    perfect_fit: float = -math.inf
     can_floor: bool = False
     bounded_by_user: frozenset[str] = frozenset()
     asimov_is_best_fit: bool = True

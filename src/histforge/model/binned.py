@@ -104,6 +104,8 @@ class BinnedModel(ChannelModel):
         self.can_floor = any(piece.can_floor for block in self.blocks for piece in block.pieces)
         own = (sample for channels in layout.own for samples in channels for sample in samples)
         self._only_signals_differ = all(self.poi in sample.factors for sample in own)
+        # Only a formula can give the same yields elsewhere at no cost.
+        self.perfect_fit = -math.inf if self.has_formulas else 1e-9
         self.unimodal = self.linear = all(
             block.others is None and all(isinstance(piece, Linear) for piece in block.pieces)
             for block in self.blocks

@@ -37,15 +37,13 @@ _LEAST_COST = 0.01
 _LEAST_PULL, _FLIPS_TRIED, _MOST_FLIPS = 0.02, 48, 6
 # How many standard deviations from zero a revived factor starts.
 _REVIVAL = 6.0
-_PERFECT = 1e-9
 
 
 def suspect_starts(
     expansion: BinnedExpansion, low: Tensor, high: Tensor, thorough: Tensor
 ) -> Restarts | None:
     """Return starting points that may lead from the minima to other ones."""
-    # Nothing beats a perfect fit, and only a formula can equal it elsewhere.
-    imperfect = (expansion.value > _PERFECT) | expansion.model.has_formulas
+    imperfect = expansion.value > expansion.model.perfect_fit
     if not imperfect.any():
         return None
     free, convexity = low < high, torch.zeros_like(low)
