@@ -102,8 +102,9 @@ class Crossings(ABC):
                 self._step(active)
             elif not (self.fitter.searches and self._check(wanted)):
                 break
-        rows, fits = self._fits_at(((self.roots.end <= End.JUMPED) & wanted).nonzero()[:, 0])
-        self.fitter.note_bounds(fits, self.minimum[rows])
+        if not self.fitter.searches:  # Otherwise the check has noted the bounds.
+            rows, fits = self._fits_at(((self.roots.end <= End.JUMPED) & wanted).nonzero()[:, 0])
+            self.fitter.note_bounds(fits, self.minimum[rows])
         value = torch.addcmul(self.origin, self.sign, self.roots.root)
         return value.where(self.roots.end != End.BOUND, self._bound), self.roots.end
 

@@ -213,7 +213,7 @@ class Hypothesis:
     def _require_solutions(self) -> None:
         fitter, mu, background = self.fitter, self.mu, self.background
         fitter.note_bounds(self._fits, self._minima)
-        if self._minima.value.isfinite().all() and not self.discovery:
+        if self._minima.value.isfinite().all():
             return
 
         def require(block: int, what: str, good: Tensor | None = None) -> None:

@@ -91,28 +91,33 @@ class RootSearch:
         proposal = (position + newton.clamp(min=-5).minimum(stride)).minimum(room)
         crossed = (newton.abs() < _LAST_STEP) & (gap.abs() < _LAST_GAP) & (slope > 0)
         inside = crossed | ((proposal > low) & (proposal < high))
-        halfway = ((low + high) / 2).where(high.isfinite(), (position + stride).minimum(room))
-        proposal = proposal.where(inside, halfway.fmax(position - 5))
+        if not inside.all():
+            halfway = ((low + high) / 2).where(high.isfinite(), (position + stride).minimum(room))
+            proposal = proposal.where(inside, halfway.fmax(position - 5))
 
-        # Towards a true plateau the rise dies away. If it picks up, a crossing may yet come.
         travelled = position - self._first[searches]
-        rise = self.secant(searches, gap)
-        fading = (rise < 0.003 * gap) & ((rise <= self._last_rise[searches]) | (rise < 1e-7))
-        self._last[searches], self._last_gap[searches] = position, gap
-        self._last_rise[searches] = rise
-        level = (fading | (gap > 9) | (travelled > 100)) & (travelled > _FAR) & high.isinf()
-
+        end = torch.zeros_like(searches)
+        if (narrow := (high - low < _NARROW) | (travelled < -_NO_DISTANCE) & ~short).any():
+            end = torch.where(gap_at_high.isinf(), End.WALL, End.JUMPED) * narrow
+            end.masked_fill_(narrow & gap_at_high.isnan(), End.FAILED)
         self._steps[searches] += 1
-        narrow = (high - low < _NARROW) | (travelled < -_NO_DISTANCE) & ~short
-        end = torch.where(gap_at_high.isinf(), End.WALL, End.JUMPED) * narrow
-        end.masked_fill_(narrow & gap_at_high.isnan(), End.FAILED)
         end.masked_fill_(self._steps[searches] > _MOST_STEPS, End.FAILED)
-        end.masked_fill_(short & level, End.LEVEL)
+        if (travelled > _FAR / 2).any():
+            level = self._levels_out(searches, gap, travelled) & short & high.isinf()
+            end.masked_fill_(level, End.LEVEL)
+        self._last[searches], self._last_gap[searches] = position, gap
         end.masked_fill_(short & (position >= room), End.BOUND)
         self.end[searches] = end = end.masked_fill_(crossed, End.CROSSED)
         self.position[searches] = proposal.where(end == End.RUNNING, position)
         root = proposal.where(crossed, low).exp()
         self.root[searches] = root.masked_fill_(end == End.LEVEL, math.inf)
+
+    def _levels_out(self, searches: Tensor, gap: Tensor, travelled: Tensor) -> Tensor:
+        """Towards a true plateau the rise dies away. If it picks up, a crossing may yet come."""
+        rise = self.secant(searches, gap)
+        fading = (rise < 0.003 * gap) & ((rise <= self._last_rise[searches]) | (rise < 1e-7))
+        self._last_rise[searches] = rise
+        return (fading | (gap > 9) | (travelled > 100)) & (travelled > _FAR)
 
     def secant(self, searches: Tensor, gap: Tensor) -> Tensor:
         """Return the slopes from the last evaluations to these; NaN where there was none."""
