@@ -39,7 +39,8 @@ class BestFit(Profile):
         global_search: bool = True,
         measured: Sequence[int] = (),
     ) -> None:
-        release = dict.fromkeys({model.names[column] for column in measured} & {model.poi})
+        held = {model.names[column] for column in measured if model.fixed[0, column]}
+        release = dict.fromkeys(held & {model.poi})
         self.model = model.with_parameters(release, bounds) if release or bounds else model
         fitter = Fitter(self.model, global_search)
         fits = fitter.fits()

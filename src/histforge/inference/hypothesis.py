@@ -85,12 +85,13 @@ class Hypothesis:
 
     def _search_everywhere(self) -> None:
         """Look for lower minima in every fit. Those of a background are shared by its signals."""
-        # The fits from which Asimov data come are settled first.
-        first = self._rows_in(*[_TESTED] * self.discovery)
-        self._search(torch.cat([self._rows_in(_BACKGROUND, members=self._distinct), first]))
-        self._copy_background()
-        members, rows = self._members, self._rows_in(_FREE, *[_TESTED] * (not self.discovery))
-        self._renew_asimov_data()
+        members, rows = self._members, self._rows_in(_FREE, _TESTED)
+        if self.discovery:  # Its Asimov data do not wait for the background's fit.
+            rows = torch.cat([rows, self._rows_in(_BACKGROUND)])
+        else:
+            self._search(self._rows_in(_BACKGROUND, members=self._distinct))
+            self._copy_background()
+            self._renew_asimov_data()
         on_asimov = [_EXPECTED] + [_ASIMOV] * (not self.fitter.model.asimov_is_best_fit)
         conditional = slice(2 * self._size, None)
         for _ in range(_MOST_ASIMOV_DATA):

@@ -174,12 +174,10 @@ class _Screen:
 
     def revivals(self) -> list[Restarts]:
         """Where free factors are near zero, raise them, with the pulls that would reward that."""
-        expansion = self.expansion
-        weak = (
-            self.factors
-            & self.model.varied_factors
-            & (self.theta.abs() < _REVIVAL / 2 * self.sigma)
-        )
+        expansion, varied = self.expansion, self.factors & self.model.varied_factors
+        if not varied.any():
+            return []
+        weak = varied & (self.theta.abs() < _REVIVAL / 2 * self.sigma)
         if not len(rows := weak.any(1).nonzero()[:, 0]):
             return []
         theta = (self.theta + _REVIVAL * self.sigma).minimum(self.high).where(weak, self.theta)
