@@ -55,8 +55,9 @@ def random_model(seed):
 def published_ratios(scan, published):
     """Return the medians of our observed and expected limits over the published ones."""
     ratios = [
-        [row.limit.observed / entry["limit_obs"], row.limit.expected[2] / entry["limit_exp"]]
+        [row.limit.observed / entry["limit_obs"], median / entry["limit_exp"]]
         for row in scan
+        for median in [row.limit.expected[row.limit.quantiles.index(0.5)]]
         for entry in [published[row.name]]
     ]
     return np.median(ratios, 0)
@@ -89,8 +90,18 @@ def cms():
         report(name, ((key, background.compile(read(files[1])[key])) for key in names[::6]))
 
 
+def cms_by_toys():
+    folder = DATA / "few-events" / "cms-sus-20-004"
+    files, published = (
+        (folder / "background.json", folder / "yields.json"),
+        folder / "published.json",
+    )
+    scan = hf.scan(*files, limits=True, quantiles=[0.5], calctype="toybased", workers=1)
+    print("toybased", published_ratios(scan, read(published)))
+
+
 def main(*parts):
-    parts = parts or ("counting", "random", "displaced", "cms")
+    parts = parts or ("counting", "random", "displaced", "cms", "cms-toys")
     if "counting" in parts:
         grid = product((0.1, 0.5, 1.3, 2, 3, 5, 10), (0, 1, 2, 3, 5, 8, 15), (0, 0.05, 0.2, 0.5))
         report("counting", ((key, counting_model(*key)) for key in grid))
@@ -102,6 +113,8 @@ def main(*parts):
         report("displaced", ((name, background.compile(yields)) for name, yields in signals))
     if "cms" in parts:
         cms()
+    if "cms-toys" in parts:
+        cms_by_toys()
 
 
 if __name__ == "__main__":

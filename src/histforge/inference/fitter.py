@@ -44,7 +44,9 @@ class Fits(NamedTuple):
 
     def rows(self, index: Tensor | slice) -> Fits:
         """Return some of the fits."""
-        return Fits(*(part[index] for part in self))
+        if isinstance(index, slice) or index.dtype is torch.bool:
+            return Fits(*(part[index] for part in self))
+        return Fits(*(part.index_select(0, index) for part in self))
 
     def within(self, column: int, low: Tensor | float, high: Tensor | float) -> Fits:
         """Return the fits with other bounds on one parameter."""
