@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 from numpy.testing import assert_allclose
-from scipy import optimize
+from scipy import optimize, stats
 from scipy.special import xlogy
 from scipy.stats import norm, poisson
 
@@ -216,6 +216,42 @@ def test_the_command_chooses_the_method(command, save):
     assert limit("--conventional")[::2] == ("asymptotics", True)
     assert limit("--calctype", "toybased") == ("toybased", pytest.approx(math.log(20), 0.15), False)
     assert "no toys" in command("cls", file, "--conventional", "--ntoys", 10).stderr
+
+
+def exact_tails(signal, background, observed, mu):
+    """Return CLs and p0 of two bins from the statistic of every pair of counts."""
+    signal, background = np.array(signal), np.array(background)
+    counts = np.array([*product(range(30), range(220)), observed])
+    strengths = np.append(np.linspace(0, 40, 1001), mu)[:, None, None]
+    rates = background + strengths * signal
+    nll = (rates - counts * np.log(rates)).sum(2)
+    lowest, best = nll.min(0), strengths.flat[nll.argmin(0)]
+    q, q0 = (nll[-1] - lowest) * (best <= mu), nll[0] - lowest
+
+    def tail(statistic, strength):
+        chance = stats.poisson.pmf(counts[:-1], background + strength * signal).prod(1)
+        return chance[statistic[:-1] >= statistic[-1]].sum()
+
+    return tail(q, mu) / tail(q, 0), tail(q0, 0)
+
+
+@pytest.mark.parametrize(
+    "case",
+    [([1, 1], [0.1, 15], [0, 30]), ([1, 3], [0.1, 100], [0, 133]), ([1, 1], [0.1, 5], [0, 16])],
+)
+def test_an_empty_bin_beside_an_excess(case):
+    model = hf.counting_experiment(*case).compile()
+    limit, excess = hf.upper_limit(model), hf.discovery(model)
+    cls, p0 = exact_tails(*case, limit.observed)
+    assert limit.calctype == "counting" and cls == pytest.approx(0.05, 0.15)
+    assert excess.p0 == pytest.approx(p0 if case[2] == [0, 16] else 0.5, 0.3)
+
+
+def test_a_prefit_band_is_counted_where_the_observed_limit_is():
+    limit = hf.upper_limit(counting_model(1.3, 0, 0.1), expected="prefit")
+    assert limit.calctype == "counting"
+    # Both are quantiles of the outcomes with no event, which the auxiliary measurement orders.
+    assert 2.75 < limit.expected[0] < limit.expected[1] < 3.05
 
 
 def test_a_curve_from_toys():

@@ -10,6 +10,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from torch import Tensor
+
 from histforge.errors import FitError, InputError
 from histforge.inference.arguments import Calctype, Expectation, Statistic, check_choice
 from histforge.inference.counting import Counting
@@ -75,10 +77,10 @@ def chosen_method(
 
 def calculate(model: Model, mu: float | None, method: Method, readers: Readers) -> list[Outcome]:
     """Return each member's results. Those that differ from the conventional ones carry them."""
-    careful, conventional = _both_ways(model, mu, method, readers)
+    careful, conventional, few = _both_ways(model, mu, method, readers)
     if method.expected == "prefit":
         blind = blinded(model, (mu or 0.0) * (method.statistic == "q0"))
-        bands = _both_ways(blind, mu, method, readers)
+        bands = _both_ways(blind, mu, method, readers, few)[:2]
         careful, conventional = (
             list(map(_with_band, *pair))
             for pair in zip((careful, conventional), bands, strict=True)
@@ -95,8 +97,9 @@ def only(outcomes: Sequence[Outcome]) -> Any:
 
 
 def _both_ways(
-    model: Model, mu: float | None, method: Method, readers: Readers
-) -> tuple[list[Outcome], list[Outcome]]:
+    model: Model, mu: float | None, method: Method, readers: Readers, counted: Tensor | None = None
+) -> tuple[list[Outcome], list[Outcome], Tensor | None]:
+    """Also return the members whose counts were summed. Those in `counted` are in any case."""
     with model.running():
         hypothesis = Hypothesis(model, mu, method.statistic)
         own = readers(hypothesis)
@@ -110,13 +113,15 @@ def _both_ways(
         conventional = read()
         searches = method.global_search and not model.unimodal
         few = rests_on_few_events(hypothesis) if method.calctype == "auto" else None
+        if counted is not None:
+            few = counted if few is None else few | counted
         if not searches and few is None:
-            return conventional, conventional
+            return conventional, conventional, None
         hypothesis.start_over(searches)
         if few is not None:
             hypothesis.counting = Counting(hypothesis, few)
             hypothesis.profile.changed(few.repeat(2).nonzero()[:, 0])  # Their limits start again.
-        return read(), conventional
+        return read(), conventional, few
 
 
 def _with_band(outcome: Outcome, blind: Outcome) -> Outcome:

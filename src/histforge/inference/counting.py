@@ -28,6 +28,10 @@ _MOST_BLURS = 4.0
 _LEAST_RATE = 1e-8
 # Below this −2 ln λ, the direction from the best fit to the tested point is lost in rounding.
 _SAME_FIT = 1e-4
+# Where other counts may have their best fit: in units of the tested μ, and for p0 of the data's.
+_LOWER_FITS, _OTHER_FITS = (0.0, 0.12, 0.25, 0.4, 0.6), (0.2, 0.45, 2.0)
+# A point that describes the data this much worse than their best fit adds nothing.
+_HOPELESS = 30.0
 
 
 class _Scores(NamedTuple):
@@ -72,15 +76,26 @@ class Counting:
         reference = free.where((rise > _SAME_FIT).unsqueeze(1), background)
         # Below the best fit too, it is few events that speak against the signal.
         sign = (tested - reference)[:, column, None].sign()
-        data = self.model.observed[members]
-        log_clsb, log_clb = self._log_tails(members, tested, reference, background, data, sign=sign)
+        others = torch.stack([background.lerp(tested, share) for share in _LOWER_FITS])
+        log_clsb, log_clb = self._log_widest_tails(
+            members,
+            tested,
+            reference,
+            background,
+            others,
+            sign,
+            (rise > _SAME_FIT) & (sign[:, 0] > 0),
+        )
         return (log_clsb - log_clb).clamp(max=0).where(sign[:, 0] != 0, 0.0), log_clb
 
     def log_p0(self, members: Tensor) -> Tensor:
         """Return the observed ln p0."""
-        free, background = self.hypothesis.free.point, self.hypothesis.background.point
-        points = background[members], free[members], free[members]
-        return self._log_tails(members, *points, self.model.observed[members])[0]
+        hypothesis, column = self.hypothesis, self.hypothesis.column
+        free, background = hypothesis.free.point[members], hypothesis.background.point[members]
+        others = torch.stack([background.lerp(free, min(share, 1)) for share in _OTHER_FITS])
+        others[..., column] = free[:, column] * free.new_tensor(_OTHER_FITS).unsqueeze(1)
+        sign, excess = torch.ones_like(free[:, :1]), free[:, column] > 0
+        return self._log_widest_tails(members, background, free, free, others, sign, excess)[0]
 
     def log_expected(self, members: Tensor, tested: Tensor, share: Tensor) -> tuple[Tensor, Tensor]:
         """Return ln p and ln CLs at quantiles of the alternative, given fits to its Asimov data."""
@@ -98,6 +113,36 @@ class Counting:
         band = self.log_expected(*rows, shares)[1].view(-1, count)
         return band.where(tested[:, self.hypothesis.column, None] != 0, 0.0)
 
+    def _log_widest_tails(
+        self,
+        members: Tensor,
+        null: Tensor,
+        reference: Tensor,
+        alternative: Tensor,
+        others: Tensor,
+        sign: Tensor,
+        wanted: Tensor,
+    ) -> Tensor:
+        """Return `_log_tails` on the data, or for the `wanted` rows a wider one with `others`.
+
+        Other counts have other best fits, and are as extreme as the data if their ratio to any of
+        those is as low as the data's. An event in an empty bin moves the best fit far.
+        """
+        size = len(members)
+        rows = torch.arange(size, device=members.device)
+        rows = torch.cat([rows, rows[wanted].repeat(len(others))])
+        members, points = members[rows], torch.cat([reference, others[:, wanted].flatten(0, 1)])
+        data = self.model.observed[members]
+        value = self.model.select(members).half_deviance(points, data)
+        handicap = (value - value[rows]).nan_to_num(math.inf, math.inf).clamp(0, _HOPELESS)
+        handicap[:size] = 0
+        points = points.where((handicap < _HOPELESS).unsqueeze(1), reference[rows])
+        tails = self._log_tails(
+            members, null[rows], points, alternative[rows], data, sign[rows], handicap=handicap
+        )
+        wider = tails[:, size:].nan_to_num(-math.inf, -math.inf, -math.inf)
+        return tails[:, :size].scatter_reduce(1, rows[size:].expand(2, -1), wider, "amax")
+
     def _log_tails(
         self,
         members: Tensor,
@@ -107,10 +152,12 @@ class Counting:
         data: Tensor,
         sign: Tensor | None = None,
         share: Tensor | None = None,
+        handicap: Tensor | None = None,
     ) -> Tensor:
         """Return ln P of a low ratio of `null` to `reference`, under `null` and `alternative`.
 
-        That is as low as on the data or, with a `share`, as at that quantile of the alternative.
+        That is as low as on the data less a `handicap` or, with a `share`, as at that quantile of
+        the alternative.
         """
         sign = torch.ones_like(data[:, :1]) if sign is None else sign
         points = torch.cat([null, reference, alternative])
@@ -144,6 +191,7 @@ class Counting:
         ]
         if share is None:
             threshold = (weight * counts).sum(1, keepdim=True) + tie
+            threshold -= 0 if handicap is None else handicap.unsqueeze(1)
         else:  # A quantile can lie anywhere within the blur of a tie.
             threshold = sums[1].quantile(share) + 1.5 * tie
         both = PoissonSum(*map(torch.cat, zip(*sums, strict=True)))
