@@ -61,7 +61,7 @@ def shift_in_cls(model, seed, mu=1.0, **effort):
     best = best if theirs["free"] < ours["free"] - 1e-6 else result.best
     lowest = {fit: min(ours[fit], theirs[fit]) for fit in FITS}
     q = max(2 * (lowest["tested"] - lowest["free"]), 0.0) * float(best <= mu)
-    log_cls, _ = log_tails(*model.tensor([q, 2 * lowest["asimov"]]), "qtilde")
+    log_cls, _ = log_tails(*model.tensor([q, 2 * lowest["asimov"]]).clamp(min=0), "qtilde")
     return abs(math.expm1(float(log_cls) - result.log_observed))
 
 
