@@ -132,9 +132,7 @@ def test_a_prepared_background_and_its_gradient(data, grid):
     rng = np.random.default_rng(0)
     step = {channel: 0.01 * rng.uniform(0, 1, len(row)) * row for channel, row in yields.items()}
     sides = {str(sign): {c: yields[c] + sign * step[c] for c in step} for sign in (1, -1)}
-    up, down = (
-        row.limit for row in hf.scan(background, sides, limits=True, quantiles=[0.5], **formulae)
-    )
+    up, down = (row.limit for row in hf.scan(background, sides, limits=True, quantiles=[0.5]))
     found = background.limit_gradient(yields)
     slopes = (found.observed_gradient, found.expected_gradient)
     assert_allclose(
