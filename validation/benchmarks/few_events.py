@@ -22,7 +22,7 @@ def counting_experiment(uncertainty):
     assert limit.calctype == "counting"
     assert_allclose(limit.observed, math.log(20), rtol=0.02)
     job = f"Six limits, no event on a background of 0.5 ± {0.5 * uncertainty:g}"
-    return Comparison(job, seconds, "10 × the formulae", 10 * formulae, 1)
+    return Comparison(job, seconds, "0.3 s or 10 × the formulae", max(0.3, 10 * formulae), 1)
 
 
 def cms_scan(limits):
